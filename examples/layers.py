@@ -27,13 +27,18 @@ def split_heads(x: jax.Array, heads: int) -> jax.Array:
     return x.reshape(*x.shape[:-1], heads, -1)
 
 
+def masked_softmax(scores: jax.Array, visible: jax.Array) -> jax.Array:
+    lowest = jnp.finfo(scores.dtype).min  # type: ignore[no-untyped-call]
+    return jax.nn.softmax(jnp.where(visible, scores, lowest))
+
+
 def attention(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:
     """Attend over (batch, position, head, feature) arrays, and join the heads.
 
     `visible` broadcasts to (batch, head, query, key).
     """
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * query.shape[-1] ** -0.5
-    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
+    weights = masked_softmax(scores, visible)
     mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, value)
     return mixed.reshape(*mixed.shape[:2], -1)
 

@@ -1,0 +1,1 @@
+"""Fine-tuning steps of real models, timed beside their peers: `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""Models in plain JAX, written as users write them and never edited to suit the planner."""

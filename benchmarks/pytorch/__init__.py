@@ -1,0 +1,1 @@
+"""The rows in PyTorch. Nothing here imports JAX, so it can run under another Python."""
