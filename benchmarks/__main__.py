@@ -1,0 +1,69 @@
+"""Time one training step of each row on the CPU, for the planner and its peers.
+
+Every contender's loss and gradients are checked against partitioned JAX's ("jax") first. A step's
+time is the median over rounds in which the contenders take turns. Working memory is XLA's
+temporaries; peak resident memory is the whole process's during the timed steps. The floor is the
+plan's operations at the rate of a large matmul. The tables go to standard output as Markdown.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+
+from benchmarks import machine, report
+from benchmarks.arguments import positive
+from benchmarks.contender import CONTENDERS
+from benchmarks.race import Settings, race
+from benchmarks.rows import ROWS
+
+
+def parse(argv: Sequence[str] | None) -> tuple[list[str], Settings]:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="row", help=f"any of {', '.join(ROWS)} (default: all)")
+    add("--contenders", default=",".join(CONTENDERS), help="comma-separated (default: %(default)s)")
+    add("--batch", type=positive, help="examples a step, in place of each row's own")
+    add("--length", type=positive, help="tokens a sequence, in place of each text row's own")
+    add("--budget", help="the planner's memory_budget: bytes, or a size such as 512MiB")
+    add(
+        "--rounds", type=positive, default=Settings.rounds, help="turns each (default: %(default)s)"
+    )
+    add(
+        "--torch-python", default=sys.executable, metavar="PATH", help="the Python that has PyTorch"
+    )
+    options = parser.parse_args(argv)
+
+    contenders = list(dict.fromkeys(options.contenders.split(",")))
+    for kind, given, known in (("row", options.rows, ROWS), ("contender", contenders, CONTENDERS)):
+        if unknown := [name for name in given if name not in known]:
+            parser.error(f"no {kind} is called {unknown[0]!r}; choose from {', '.join(known)}")
+    torch_python = shutil.which(options.torch_python)
+    if torch_python is None:
+        parser.error(f"--torch-python: {options.torch_python!r} is not a program")
+
+    budget = options.budget
+    settings = Settings(
+        contenders=contenders,
+        batch=options.batch,
+        length=options.length,
+        budget=int(budget) if budget and budget.isdecimal() else budget,
+        rounds=options.rounds,
+        # Not resolved: following a virtual environment's link would leave that environment.
+        torch_python=os.path.abspath(torch_python),
+    )
+    return list(dict.fromkeys(options.rows or ROWS)), settings
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    rows, settings = parse(argv)
+    results = {row: race(row, settings) for row in rows}
+    rate = machine.matmul_rate()
+    print(f"{machine.description()}; a large matmul runs at {rate / 1e9:.0f} GFLOP/s.\n")
+    print(report.render(results, rate))
+    return 1 if report.failures(results) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,37 @@
+"""Whether two contenders computed the same loss and gradients."""
+
+import math
+
+import numpy as np
+
+from benchmarks.contender import LOSS, Arrays
+
+# Float32 rounding flips a few ReLUs and pooling winners, which moves a CNN's gradients the most.
+TOLERANCE = 2e-3
+# A gradient that is zero but for rounding (an attention key's bias) is judged against this share
+# of the norm of all gradients.
+SMALLEST_SHARE = 1e-4
+
+
+def errors(outputs: Arrays, reference: Arrays) -> dict[str, float]:
+    """Each array's distance from the reference's, relative to that one's norm."""
+    norms = {path: float(np.linalg.norm(array)) for path, array in reference.items()}
+    smallest = SMALLEST_SHARE * math.hypot(*(norms[path] for path in norms if path != LOSS))
+    return {
+        path: float(np.linalg.norm(outputs[path] - array))
+        / max(norms[path], smallest, math.ulp(0.0))
+        for path, array in reference.items()
+    }
+
+
+def disagreement(outputs: Arrays, reference: Arrays) -> str | None:
+    """What is wrong with `outputs`, or None if nothing is."""
+    if unmatched := sorted(outputs.keys() ^ reference.keys()):
+        return f"only one side has a gradient for {', '.join(unmatched)}"
+    for path, array in reference.items():
+        if outputs[path].shape != array.shape:
+            return f"{path} has shape {outputs[path].shape}, not {array.shape}"
+        if not (np.isfinite(outputs[path]).all() and np.isfinite(array).all()):
+            return f"{path} is not finite"
+    path, error = max(errors(outputs, reference).items(), key=lambda item: item[1])
+    return f"{path} is off by {error:.1e} of its norm" if error > TOLERANCE else None

@@ -1,0 +1,113 @@
+"""Run one row: start its contenders, check their gradients, then time them in turn."""
+
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from benchmarks.agreement import disagreement
+from benchmarks.contender import CONTENDERS, REFERENCE, TORCH_CONTENDERS, Job, load_arrays
+from benchmarks.rows import ROWS
+from benchmarks.worker_process import ContenderError, WorkerProcess
+
+
+@dataclass(frozen=True)
+class Settings:
+    contenders: Sequence[str] = CONTENDERS
+    batch: int | None = None
+    length: int | None = None
+    budget: int | str | None = None
+    rounds: int = 5
+    torch_python: str = sys.executable
+
+
+@dataclass
+class Result:
+    first_step_seconds: float | None = None
+    temp_bytes: int | None = None
+    flops: int | None = None
+    resident_bytes: int | None = None
+    turns: list[float] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def step_seconds(self) -> float | None:
+        return statistics.median(self.turns) if self.turns else None
+
+
+class Race:
+    def __init__(self, row: str, settings: Settings, cleanup: ExitStack) -> None:
+        self.row, self.settings, self.cleanup = row, settings, cleanup
+        self.folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-"))
+        self.entered = [
+            name for name in settings.contenders if name != "hand-tuned" or ROWS[row].has_hand_tuned
+        ]
+        # The reference takes its first step even when it is not timed.
+        self.results = {name: Result() for name in (REFERENCE, *self.entered)}
+        self.workers: dict[str, WorkerProcess] = {}
+
+    def run(self) -> dict[str, Result]:
+        # Loading is not timed, so it overlaps; PyTorch's needs the files that the reference writes.
+        self.load([name for name in self.results if name not in TORCH_CONTENDERS])
+        self.load([name for name in self.results if name in TORCH_CONTENDERS])
+        self.for_each(self.results, self.first_step)
+        for _ in range(self.settings.rounds):
+            self.for_each(self.entered, self.take_turn)
+        shown = self.entered + [name for name in self.results if self.results[name].error]
+        return {name: self.results[name] for name in shown}
+
+    def for_each(self, names: Iterable[str], action: Callable[[str], object]) -> None:
+        """Do something for each contender still in the race, and drop those for which it fails."""
+        for name in [name for name in names if self.results[name].error is None]:
+            try:
+                action(name)
+            except ContenderError as error:
+                self.results[name] = Result(error=str(error))
+                progress(f"{self.row}: {name} failed: {error}")
+
+    def load(self, names: list[str]) -> None:
+        self.for_each(names, self.start)
+        self.for_each(names, lambda name: self.workers[name].answer())
+
+    def start(self, name: str) -> None:
+        self.require_reference()
+        job = Job(self.row, name, self.settings.batch, self.settings.length, self.folder)
+        python = self.settings.torch_python if name in TORCH_CONTENDERS else sys.executable
+        self.workers[name] = WorkerProcess(job, python)
+        self.cleanup.callback(self.workers[name].close)
+
+    def require_reference(self) -> None:
+        if self.results[REFERENCE].error is not None:
+            raise ContenderError(f"cannot be checked, since {REFERENCE} failed")
+
+    def budget(self) -> int | str | None:
+        divisor, reference = ROWS[self.row].budget_divisor, self.results[REFERENCE].temp_bytes
+        if self.settings.budget is None and divisor and reference:
+            return reference // divisor
+        return self.settings.budget
+
+    def first_step(self, name: str) -> None:
+        self.require_reference()
+        progress(f"{self.row}: first step of {name}")
+        worker = self.workers[name]
+        answer = worker.ask("first_step", budget=self.budget() if name == "planner" else None)
+        reference = load_arrays(self.workers[REFERENCE].job.outputs_file)
+        if problem := disagreement(load_arrays(worker.job.outputs_file), reference):
+            raise ContenderError(f"wrong result: {problem}")
+        self.results[name] = Result(**answer)
+
+    def take_turn(self, name: str) -> None:
+        answer = self.workers[name].ask("take_turn")
+        self.results[name].turns.append(answer["seconds"])
+        self.results[name].resident_bytes = answer["resident_bytes"]
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def race(row: str, settings: Settings) -> dict[str, Result]:
+    with ExitStack() as cleanup:
+        return Race(row, settings, cleanup).run()

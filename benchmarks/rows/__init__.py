@@ -1,0 +1,63 @@
+"""The rows of the benchmark. `build(name)` gives one's loss, parameters, batch and selection."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks.rows import encoder, language, vision
+from benchmarks.rows.row import Row
+
+__all__ = ["ROWS", "Row", "RowSpec", "build"]
+
+
+@dataclass(frozen=True)
+class RowSpec:
+    make: Callable[[int, int], Row]
+    batch: int
+    # Tokens a sequence; or else pixels a side or features, which `length=` leaves alone.
+    size: int
+    is_sequence: bool = True
+    in_mean: bool = True
+    has_hand_tuned: bool = False
+    # The planner's memory budget is partitioned JAX's working memory over this.
+    budget_divisor: int | None = None
+
+
+_fixed_size = partial(RowSpec, is_sequence=False)
+_LAST_STAGE = ["stages/3", "head", "!*/mean", "!*/variance"]
+
+ROWS = {
+    "encoder-top": RowSpec(partial(encoder.top_blocks, padded=True), 32, 128, has_hand_tuned=True),
+    "encoder-bias": RowSpec(
+        partial(encoder.mean_pooled, trainable=["*/bias", "head"], padded=True), 32, 128
+    ),
+    "encoder-stacked": RowSpec(encoder.stacked, 32, 128),
+    "lm-lora": RowSpec(partial(language.lora, padded=True), 4, 256, has_hand_tuned=True),
+    "lm-merged": RowSpec(language.merged_lora, 4, 256),
+    "lm-tokens": RowSpec(language.new_tokens, 4, 256),
+    "lm-prompt": RowSpec(language.soft_prompt, 8, 64),
+    "cnn-stage": _fixed_size(partial(vision.resnet_classifier, trainable=_LAST_STAGE), 32, 224),
+    "cnn-bias": _fixed_size(partial(vision.resnet_classifier, trainable=["*/bias"]), 32, 224),
+    "cnn-through": _fixed_size(vision.perceptual, 16, 224),
+    "encoder-dense": RowSpec(
+        partial(encoder.top_blocks, padded=False), 32, 128, in_mean=False, has_hand_tuned=True
+    ),
+    "lm-long": RowSpec(
+        partial(language.lora, padded=False), 1, 1280, in_mean=False, budget_divisor=12
+    ),
+    # Guards: jobs with little to prune, on which the planner must simply do no harm.
+    "guard-unfrozen": RowSpec(
+        partial(encoder.mean_pooled, trainable=["*"], padded=False), 32, 128, in_mean=False
+    ),
+    "guard-probe": RowSpec(
+        partial(encoder.mean_pooled, trainable=["head"], padded=False), 32, 128, in_mean=False
+    ),
+    "guard-depthwise": _fixed_size(vision.separable_classifier, 32, 64, in_mean=False),
+    "guard-mlp": _fixed_size(vision.mlp_classifier, 32, 16, in_mean=False),
+}
+
+
+def build(name: str, *, batch: int | None = None, length: int | None = None) -> Row:
+    """The named row, with the same weights and data on every call."""
+    spec = ROWS[name]
+    return spec.make(batch or spec.batch, length if length and spec.is_sequence else spec.size)
