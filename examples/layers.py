@@ -29,7 +29,8 @@ def split_heads(x: jax.Array, heads: int) -> jax.Array:
 
 def masked_softmax(scores: jax.Array, visible: jax.Array) -> jax.Array:
 
-    return jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
+    lowest = jnp.finfo(scores.dtype).min  # type: ignore[no-untyped-call]
+    return jax.nn.softmax(jnp.where(visible, scores, lowest))
 
 
 def attention(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:
