@@ -1,0 +1,54 @@
+"""Every JAX import that is not public, and every difference between JAX versions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jax._src import config, core, sharding_impls, source_info_util
+from jax._src.state.types import AbstractRef
+
+# The settings that a trace depends on (x64, matmul precision, mesh, named axes), hashable.
+trace_settings: Callable[[], Any] = config.trace_context
+
+
+def abstract_value(leaf: Any) -> Any:
+    """The type that `jax.jit` gives an array, a number or a `jax.ShapeDtypeStruct`."""
+    return core.shaped_abstractify(leaf)
+
+
+def is_reference(aval: Any) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+def is_unspecified(sharding: Any) -> bool:
+    return isinstance(sharding, sharding_impls.UnspecifiedValue)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr and its constants. Before JAX 0.11 only a closed jaxpr has any."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carries, _ = params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
+def scope_names(source: Any) -> list[str]:
+    """The `jax.named_scope`s around an equation, outermost first."""
+    stack = source.name_stack.stack
+    return [entry.name for entry in stack if isinstance(entry, source_info_util.Scope)]
+
+
+def watch_trace_size(callback: Callable[[int], None]) -> None:
+    """Has the running trace report its number of equations each time that it records one."""
+
+    class Watched(list[Any]):
+        def append(self, equation: Any) -> None:
+            callback(len(self) + 1)
+            super().append(equation)
+
+    trace: Any = core.trace_ctx.trace
+    trace.frame.tracing_eqns = Watched(trace.frame.tracing_eqns)

@@ -1,0 +1,21 @@
+"""Plans the backward pass of a partly frozen JAX model ahead of time."""
+
+from planner.api import compile, grad, value_and_grad
+from planner.errors import GradientMismatchError, PlanError, PlanWarning
+from planner.layer_graph import LayerGraph
+from planner.parts import Slice
+from planner.plan import Plan
+from planner.updates import apply_updates
+
+__all__ = [
+    "GradientMismatchError",
+    "LayerGraph",
+    "Plan",
+    "PlanError",
+    "PlanWarning",
+    "Slice",
+    "apply_updates",
+    "compile",
+    "grad",
+    "value_and_grad",
+]

@@ -1,0 +1,182 @@
+"""The ways to get a plan: ahead of time, or on the first call."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ir import compat
+from planner.errors import PlanError, PlanWarning
+from planner.layer_graph import LayerGraph
+from planner.parts import Index
+from planner.pipeline import Program, make_program
+from planner.plan import Plan
+from planner.selection import select
+from planner.sizes import parse_budget
+from planner.switches import raw_switches, read_switches
+from planner.target import target_for
+from planner.trace import trace
+from planner.trees import call_types
+
+LossFunction = Callable[..., Any]
+
+_MOST_NAMES_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Options:
+    trainable: Any = None
+    has_aux: bool = False
+    memory_budget: int | None = None
+    prune: bool | None = None
+
+
+def compile(
+    loss_fn: LossFunction,
+    params: Any,
+    *args: Any,
+    trainable: Any = None,
+    has_aux: bool = False,
+    memory_budget: int | str | None = None,
+    prune: bool | None = None,
+) -> Plan:
+    """Plans the gradient of `loss_fn(params, *args)` for the `trainable` leaves of `params`.
+
+    Only shapes are read, so any array may be a `jax.ShapeDtypeStruct`.
+    """
+    options = Options(trainable, has_aux, parse_budget(memory_budget), prune)
+    return make_plan(loss_fn, params, args, options, warned=set())
+
+
+def value_and_grad(
+    loss_fn: LossFunction,
+    *,
+    trainable: Any = None,
+    has_aux: bool = False,
+    memory_budget: int | str | None = None,
+    prune: bool | None = None,
+) -> "Step":
+    """Like `jax.value_and_grad`. It plans on the first call with each signature."""
+    return Step(loss_fn, Options(trainable, has_aux, parse_budget(memory_budget), prune))
+
+
+def grad(
+    loss_fn: LossFunction,
+    *,
+    trainable: Any = None,
+    has_aux: bool = False,
+    memory_budget: int | str | None = None,
+    prune: bool | None = None,
+) -> Callable[..., Any]:
+    """Like `jax.grad`: gives `grads`, or `(grads, aux)` with `has_aux`."""
+    step = Step(loss_fn, Options(trainable, has_aux, parse_budget(memory_budget), prune))
+
+    def gradient(params: Any, *args: Any) -> Any:
+        value, grads = step(params, *args)
+        return (grads, value[1]) if has_aux else grads
+
+    return gradient
+
+
+def make_plan(
+    loss_fn: LossFunction, params: Any, args: tuple[Any, ...], options: Options, warned: set[str]
+) -> Plan:
+    """`warned` collects the leaves that a warning has named, so that none is named twice."""
+    if not callable(loss_fn):
+        raise PlanError(
+            f"loss_fn must be a function or a LayerGraph, not a {type(loss_fn).__name__}."
+        )
+    trainable = options.trainable
+    if isinstance(loss_fn, LayerGraph):
+        loss_fn = loss_fn.snapshot()
+        if trainable is None:
+            flags = loss_fn.selection()
+            trainable = {name: flags.get(name, True) for name in params}
+    switches = read_switches(options.prune)
+    avals = call_types(params, args)
+    choices = select(trainable, params)
+    if not any(choices):
+        raise PlanError(
+            "Nothing is trainable, so there is no gradient source: the selection leaves no "
+            "floating-point parameter. Unfreeze or select at least one."
+        )
+
+    def plan_for(params: Any, args: tuple[Any, ...]) -> Program:
+        model = trace(loss_fn, params, args, options.has_aux)
+        target = target_for(jax.tree.leaves((params, args)))
+        pairs = zip(model.paths, choices, strict=True)
+        selected = {v: part if isinstance(part, Index) else None for v, part in pairs if part}
+        return make_program(model, selected, switches, target)
+
+    program = plan_for(params, args)
+    _report_unreached(program, warned)
+    leaves, structure = jax.tree.flatten((params, *args))
+    return Plan(program, structure.unflatten(map(_without_data, leaves, avals)), plan_for)
+
+
+def _without_data(leaf: Any, aval: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct) or compat.is_reference(aval):
+        return leaf
+    is_placed = not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False)
+    sharding = leaf.sharding if is_placed else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def _report_unreached(program: Program, warned: set[str]) -> None:
+    trained = set(program.trained)
+    paths = [program.model.paths[value] for value in program.selected if value not in trained]
+    fresh = [path for path in paths if path not in warned or not trained]
+    names = ", ".join(map(repr, fresh[:_MOST_NAMES_SHOWN]))
+    names += f" and {len(fresh) - _MOST_NAMES_SHOWN} more" * (len(fresh) > _MOST_NAMES_SHOWN)
+    if not trained:
+        raise PlanError(
+            f"There is no gradient source: no differentiable path leads from {names} to the loss. "
+            "Look for a stop_gradient, an integer result or an unused output, or select others."
+        )
+    if fresh:
+        warned.update(fresh)
+        message = f"No differentiable path leads from {names} to the loss; the gradient is None."
+        warnings.warn(message, PlanWarning, stacklevel=4)
+
+
+_aval = operator.attrgetter("aval")
+_flatten = jax.tree_util.tree_flatten
+
+
+class Step:
+    """A gradient function that keeps one plan for each signature."""
+
+    def __init__(self, loss_fn: LossFunction, options: Options) -> None:
+        self._loss_fn, self._options = loss_fn, options
+        self._plans: dict[Hashable, Plan] = {}
+        self._warned: set[str] = set()
+        self._is_graph = isinstance(loss_fn, LayerGraph)
+
+    def __call__(self, params: Any, *args: Any) -> Any:
+        return self.plan(params, *args)(params, *args)
+
+    def plan(self, params: Any, *args: Any) -> Plan:
+        """The plan that a call with these arguments runs."""
+        leaves, structure = _flatten((params, args))
+        try:
+            types = tuple(map(_aval, leaves))
+        except AttributeError:  # a NumPy array or a number
+            types = tuple(call_types(params, args))
+        revision = self._loss_fn.revision if self._is_graph else 0  # type: ignore[attr-defined]
+        target = target_for(leaves) if _has_many_devices() else None
+        key = structure, types, raw_switches(), compat.trace_settings(), revision, target
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = make_plan(self._loss_fn, params, args, self._options, self._warned)
+            if not plan.runner.captures_tracers:  # They die with the caller's trace.
+                self._plans[key] = plan
+        return plan
+
+
+@functools.cache
+def _has_many_devices() -> bool:
+    return jax.device_count() > 1 or jax.default_backend() != "cpu"

@@ -1,0 +1,111 @@
+"""Counts operations, and estimates time and working memory. Nothing here runs anything."""
+
+import math
+from typing import NamedTuple
+
+from ir import primitives
+from ir.graph import Graph, Op, Value
+from planner.target import Target
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def trips(op: Op) -> int:
+    """A `while` has no known bound, so it counts as one trip."""
+    return int(op.params["length"]) if op.name == "scan" else 1
+
+
+def count_flops(op: Op) -> int:
+    if op.regions:
+        counts = [sum(map(count_flops, region.ops)) for region in op.regions]
+        return max(counts) if op.name == "cond" else trips(op) * sum(counts)
+    if op.name == "dot_general":
+        (summed, _), _ = op.params["dimension_numbers"]
+        return 2 * op.outputs[0].size * math.prod(op.inputs[0].shape[axis] for axis in summed)
+    if op.name == "conv_general_dilated":
+        kernel = op.inputs[1]
+        filters = max(kernel.shape[op.params["dimension_numbers"].rhs_spec[0]], 1)
+        holes = math.prod(op.params["lhs_dilation"])
+        return int(2 * op.outputs[0].size * (kernel.size // filters) // holes)
+    if op.name.startswith("scatter"):
+        return op.inputs[2].size
+    if op.name in primitives.MOVES:
+        return 0
+    return max((value.size for value in (*op.inputs, *op.outputs)), default=0)
+
+
+def score(graph: Graph, target: Target) -> float:
+    seconds, peak_bytes = estimate(graph, target)
+    if peak_bytes > target.reused_workspace_bytes:
+        seconds += peak_bytes / target.mapping_bytes_per_second
+    return target.score(seconds, peak_bytes)
+
+
+def estimate(graph: Graph, target: Target) -> Estimate:
+    """Inputs and outputs are not working memory, as in XLA's own count."""
+    fused = fused_values(graph)
+    last_read = _last_reads(graph, fused)
+    outputs = set(graph.outputs)
+    freed_at = [0] * len(graph.ops)
+    seconds, alive, peak = 0.0, 0, 0
+    for position, op in enumerate(graph.ops):
+        stored = [value for value in op.outputs if value not in fused]
+        for value in stored:
+            if value not in outputs:
+                alive += value.nbytes
+                freed_at[last_read.get(value, position)] += value.nbytes
+        inner = [estimate(region, target) for region in op.regions]
+        peak = max(peak, alive + max((each.peak_bytes for each in inner), default=0))
+        alive -= freed_at[position]
+        if inner:
+            seconds += trips(op) * max(each.seconds for each in inner)
+        else:
+            seconds += _op_seconds(op, stored, fused, target)
+    return Estimate(seconds, peak)
+
+
+def fused_values(graph: Graph) -> set[Value]:
+    """The values that XLA will probably compute inside their readers, and never store."""
+    consumers = graph.consumers()
+    fusible = primitives.ELEMENTWISE | {"slice", "dynamic_slice", "pad"}
+    fused = set()
+    for op in graph.ops:
+        for value in op.outputs:
+            readers = consumers.get(value, ())
+            is_inlined = len(readers) == 1 and readers[0].name in primitives.CHEAP
+            if op.name in primitives.VIEWS or (op.name in fusible and is_inlined):
+                fused.add(value)
+    return fused - set(graph.outputs)
+
+
+def _last_reads(graph: Graph, fused: set[Value]) -> dict[Value, int]:
+    last_read: dict[Value, int] = {}
+    for position, op in reversed(list(enumerate(graph.ops))):
+        runs_at = max(
+            (last_read.get(v, position) for v in op.outputs if v in fused), default=position
+        )
+        for value in op.inputs:
+            last_read[value] = max(last_read.get(value, 0), runs_at)
+    return last_read
+
+
+def _op_seconds(op: Op, stored: list[Value], fused: set[Value], target: Target) -> float:
+    def transfer(nbytes: int) -> float:
+        cached = min(nbytes, target.cache_bytes)
+        uncached = (nbytes - cached) / target.memory_bytes_per_second
+        return cached / target.cache_bytes_per_second + uncached
+
+    seconds = target.kernel_seconds if stored else 0.0
+    if op.name in ("dynamic_update_slice", "scatter-add"):  # These write in place.
+        return seconds + 2 * transfer(op.inputs[1 if op.name[0] == "d" else 2].nbytes)
+    if op.name in primitives.PRODUCTS:
+        seconds += count_flops(op) / target.flops_per_second
+        read = [value.nbytes for value in op.inputs]
+    elif op.name in ("slice", "dynamic_slice", "gather"):
+        read = [op.outputs[0].nbytes]
+    else:
+        read = [v.nbytes for v in op.inputs if v not in fused and op.name not in primitives.VIEWS]
+    return seconds + sum(map(transfer, read)) + sum(transfer(value.nbytes) for value in stored)

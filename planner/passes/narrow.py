@@ -1,0 +1,250 @@
+"""Computes only the slices that are read, and that are not known to be zero.
+
+A forward sweep finds each value's support, the box outside which it is zero. A backward sweep
+finds the box that its readers need. Each op is then rebuilt for the overlap of the two.
+"""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ir import axes, windows
+from ir.axes import SUM, Link
+from ir.builder import Builder
+from ir.constants import uniform_value
+from ir.cuts import resized
+from ir.dead_code import remove_dead_code
+from ir.graph import Graph, Op, Phase, Value
+from ir.windows import Box, Window
+
+
+class _Placement(NamedTuple):
+    """An op that only puts operands at offsets in its result, with zeros around them."""
+
+    pieces: list[tuple[Value, Sequence[int]]]
+    axis: int = 0  # along which several pieces follow each other
+
+
+class _Share(NamedTuple):
+    """The boxes that a rebuilt op reads and writes."""
+
+    inputs: list[Box]
+    outputs: list[Box]
+
+
+def narrow(graph: Graph) -> Graph:
+    ops = [op.with_regions(map(narrow, op.regions)) for op in graph.ops]
+    graph = Graph(graph.inputs, tuple(ops), graph.outputs)
+    supports = _Supports(graph)
+    return remove_dead_code(_Rebuild(supports).run(graph, _find_shares(graph, supports)))
+
+
+def _placement(op: Op, producer: Mapping[Value, Op]) -> _Placement | None:
+    if not all(value.size and isinstance(value.dtype, np.dtype) for value in op.inputs):
+        return None
+    if op.name == "slice" and set(op.params["strides"] or ()) <= {1}:
+        return _Placement([(op.inputs[0], [-start for start in op.params["start_indices"]])])
+    if op.name == "pad" and _is_plain_zero(uniform_value(op.inputs[1], producer)):
+        config = op.params["padding_config"]
+        if not any(interior for _, _, interior in config):
+            return _Placement([(op.inputs[0], [low for low, _, _ in config])])
+    if op.name == "concatenate":
+        axis, start = op.params["dimension"], 0
+        pieces: list[tuple[Value, Sequence[int]]] = []
+        for value in op.inputs:
+            pieces.append((value, [start * (k == axis) for k in range(len(value.shape))]))
+            start += value.shape[axis]
+        return _Placement(pieces, axis)
+    return None
+
+
+def _is_plain_zero(number: Any) -> bool:
+    return bool(number == 0 and not np.signbit([number.real, number.imag]).any())
+
+
+class _Supports:
+    """Supports have no gaps, so whatever is missing from a read is padding at its ends."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._boxes: dict[Value, Box | None] = {}
+        self._producer = graph.producers()
+        self.placements: dict[Op, _Placement] = {}
+        self.links: dict[Op, dict[Link, Window]] = {}  # with the blocks that may be nonzero
+        for op in graph.ops:
+            if placement := _placement(op, self._producer):
+                self.placements[op] = placement
+                self._place(op.outputs[0], placement)
+            else:
+                self._follow_links(op)
+
+    def of(self, value: Value) -> Box | None:
+        return self._boxes[value] if value in self._boxes else windows.whole(value.shape)
+
+    def _place(self, result: Value, placement: _Placement) -> None:
+        box = None
+        for value, offsets in placement.pieces:
+            if (support := self.of(value)) is not None:
+                box = windows.cover(box, windows.shifted(support, offsets))
+        box = windows.overlap(box, windows.whole(result.shape))
+        self._boxes[result] = box and tuple(window.hull() for window in box)
+
+    def _is_zero(self, value: Value) -> bool:
+        return self.of(value) is None or (
+            not value.shape and uniform_value(value, self._producer) == 0
+        )
+
+    def _follow_links(self, op: Op) -> None:
+        blocks = self.links[op] = {link: Window.span(0, link.extent) for link in axes.links(op)}
+        # Forward arithmetic keeps its NaNs and signed zeros; `x * 0` may be a test of `x`.
+        if op.origin.phase is not Phase.BACKWARD or not op.outputs or not op.outputs[0].is_inexact:
+            return
+        result = op.outputs[0]
+        for group in axes.zero_groups(op) if result.size else ():
+            nonzero = [position for position in group if not self._is_zero(op.inputs[position])]
+            for link in blocks:
+                spans = (self._blocks(op, link, position) for position in nonzero)
+                blocks[link] &= functools.reduce(operator.or_, spans, Window()).hull()
+            if not nonzero or not all(window.runs for window in blocks.values()):
+                self._boxes[result] = None
+                return
+        if any(len(window) < link.extent for link, window in blocks.items()):
+            self._boxes[result] = _box(result, [(k.outputs[0], k, w) for k, w in blocks.items()])
+
+    def _blocks(self, op: Op, link: Link, position: int) -> Window:
+        value, axis = op.inputs[position], link.inputs[position]
+        support = self.of(value)
+        if axis is None or support is None:
+            return Window.span(0, link.extent)
+        return support[axis].scaled(value.shape[axis], link.extent)
+
+
+def _box(value: Value, cuts: Sequence[tuple[int | None, Link, Window]]) -> Box:
+    box = list(windows.whole(value.shape))
+    for axis, link, blocks in cuts:
+        if axis is not None and axis != SUM:
+            box[axis] = blocks.scaled(link.extent, value.shape[axis])
+    return tuple(box)
+
+
+def _find_shares(graph: Graph, supports: _Supports) -> dict[Op, _Share]:
+    needs: dict[Value, Box | None] = {}
+
+    def need(value: Value, box: Box | None) -> None:
+        if value.size:
+            box = windows.overlap(box, supports.of(value))
+        needs[value] = windows.cover(needs.get(value), box)
+
+    for value in graph.outputs:
+        need(value, windows.whole(value.shape))
+    shares = {}
+    for op in reversed(graph.ops):
+        wanted = [needs.get(value) for value in op.outputs]
+        if all(box is None for box in wanted) and not op.has_effects:
+            continue
+        if op in supports.placements and wanted[0] is not None:
+            shares[op] = _Share([], [wanted[0]])
+            for value, offsets in supports.placements[op].pieces:
+                need(value, windows.shifted(wanted[0], map(operator.neg, offsets)))
+        else:
+            shares[op] = _share(op, supports.links[op], wanted)
+            for value, box in zip(op.inputs, shares[op].inputs, strict=True):
+                need(value, box)
+    return shares
+
+
+def _share(op: Op, nonzero: Mapping[Link, Window], wanted: Sequence[Box | None]) -> _Share:
+    cuts = {}
+    for link, blocks in nonzero.items():
+        if link.outputs[0] != SUM:
+            spans = [
+                box[axis].scaled(value.shape[axis], link.extent)
+                for value, box, axis in zip(op.outputs, wanted, link.outputs, strict=True)
+                if box is not None and axis is not None
+            ]
+            blocks = functools.reduce(operator.or_, spans)
+            if 2 * len(blocks) > len(blocks.hull()):  # Gathering most of a span saves nothing.
+                blocks = blocks.hull()
+        if len(blocks) < link.extent:
+            cuts[link] = blocks
+    return _Share(
+        [_box(v, [(k.inputs[n], k, w) for k, w in cuts.items()]) for n, v in enumerate(op.inputs)],
+        [
+            _box(v, [(k.outputs[n], k, w) for k, w in cuts.items()])
+            for n, v in enumerate(op.outputs)
+        ],
+    )
+
+
+class _Rebuild:
+    def __init__(self, supports: _Supports) -> None:
+        self._supports = supports
+        self._builder = Builder()
+        self._held: dict[Value, tuple[Value, Box]] = {}
+        self._reads: dict[tuple[Value, Box], Value] = {}
+
+    def run(self, graph: Graph, shares: Mapping[Op, _Share]) -> Graph:
+        self._held = {value: (value, windows.whole(value.shape)) for value in graph.inputs}
+        for op in filter(shares.__contains__, graph.ops):
+            share = shares[op]
+            self._builder.origin = op.origin
+            if op in self._supports.placements:
+                results: Sequence[Value] = [self._place(op, share.outputs[0])]
+            else:
+                inputs = list(map(self._read, op.inputs, share.inputs))
+                shapes = list(map(windows.box_shape, share.outputs))
+                results = self._builder.keep(resized(op, inputs, shapes))
+            self._held.update(
+                zip(op.outputs, zip(results, share.outputs, strict=True), strict=True)
+            )
+        outputs = [self._read(value, windows.whole(value.shape)) for value in graph.outputs]
+        return self._builder.finish(graph.inputs, outputs)
+
+    def _place(self, op: Op, box: Box) -> Value:
+        placement = self._supports.placements[op]
+        parts = []
+        for value, offsets in placement.pieces:
+            local: Box | None = windows.shifted(box, map(operator.neg, offsets))
+            if len(placement.pieces) > 1:
+                local = windows.overlap(local, windows.whole(value.shape))
+            if local is not None:
+                parts.append(self._read(value, local))
+        return parts[0] if len(parts) == 1 else self._builder.concatenate(parts, placement.axis)
+
+    def _read(self, value: Value, box: Box) -> Value:
+        if (value, box) not in self._reads:
+            self._reads[value, box] = self._cut_and_pad(value, box)
+        return self._reads[value, box]
+
+    def _cut_and_pad(self, value: Value, box: Box) -> Value:
+        array, held = self._held.get(value) or (value, windows.whole(value.shape))
+        if not value.size:
+            return array
+        common = windows.overlap(windows.overlap(box, self._supports.of(value)), held)
+        if common is None:
+            return self._builder.zeros(windows.box_shape(box), value.dtype)
+        if box == held:
+            return array
+        for axis, (part, outer) in enumerate(zip(common, held, strict=True)):
+            array = take_window(self._builder, array, axis, part.within(outer))
+        places = [part.within(outer) for part, outer in zip(common, box, strict=True)]
+        edges = tuple((p.start, len(w) - p.stop, 0) for p, w in zip(places, box, strict=True))
+        return array if common == box else self._builder.call(_pad_with_zeros, array, edges=edges)
+
+
+def take_window(builder: Builder, value: Value, axis: int, window: Window) -> Value:
+    if len(window.runs) == 1:
+        return builder.slice(value, axis, window.start, window.stop)
+    return builder.call(take_positions, value, positions=tuple(window.positions()), axis=axis)
+
+
+def take_positions(array: Any, *, positions: Sequence[int], axis: int) -> Any:
+    return jnp.take(array, np.array(positions, np.int32), axis, mode="clip")
+
+
+def _pad_with_zeros(array: Any, *, edges: Sequence[tuple[int, int, int]]) -> Any:
+    return lax.pad(array, np.zeros((), array.dtype), edges)

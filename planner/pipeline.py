@@ -1,0 +1,148 @@
+"""The order of the passes, from a traced model to the program that XLA compiles."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import jax
+
+from ir.builder import Builder
+from ir.dead_code import remove_dead_code
+from ir.graph import Graph, Phase, Value
+from ir.printer import format_graph
+from ir.verify import MalformedGraphError, verify
+from planner.derivatives import Derivatives
+from planner.errors import PlanError
+from planner.parts import Index, part_of
+from planner.passes.differentiate import Joint, differentiate
+from planner.passes.fence import fence
+from planner.passes.inline import inline_calls
+from planner.passes.narrow import narrow
+from planner.passes.prune import Activity, prune
+from planner.passes.simplify import simplify, simplify_indexing
+from planner.passes.tile import tile
+from planner.switches import Switches
+from planner.target import Target
+from planner.trace import Model, as_one_op
+
+# Parameters, each with its part, or None for all of it.
+Selection = Mapping[Value, Index | None]
+
+
+@dataclass(frozen=True)
+class Program:
+    """`graph` gives the model's outputs, a gradient for each of `trained`, then unwanted ones.
+
+    Only an unpruned program has unwanted gradients. They are outputs so that XLA computes them.
+    """
+
+    model: Model
+    selected: Selection
+    trained: Selection
+    graph: Graph
+    untiled: Graph  # the same work on the whole batch, in which layers are easier to count
+    activity: Activity
+    joint: Joint
+    switches: Switches
+    target: Target
+
+
+def make_program(model: Model, selected: Selection, switches: Switches, target: Target) -> Program:
+    if not model.uses_references:
+        try:
+            return _make_program(model, selected, switches, target)
+        except jax.errors.UnexpectedTracerError:
+            pass
+    return _make_program(as_one_op(model), selected, switches, target)
+
+
+def _make_program(model: Model, selected: Selection, switches: Switches, target: Target) -> Program:
+    record = _Recorder(model, switches)
+
+    def run(name: str, transform: Callable[[Graph], Graph], graph: Graph) -> Graph:
+        return graph if name in switches.disabled else record(name, transform(graph))
+
+    graph = record("trace", remove_dead_code(model.graph))
+    # Under explicit sharding an op's parameters name layouts, which a rewrite would not keep.
+    is_rewritable = not any(map(_is_on_mesh, graph.inputs))
+    if is_rewritable:
+        graph = run("simplify", simplify_indexing, graph)
+
+    derivatives = Derivatives()
+    activity = prune(graph, list(selected), derivatives)
+    sources, everything = list(selected), None
+    if "prune" in switches.disabled:
+        sources = [value for value in graph.inputs if value.is_inexact]
+        everything = prune(graph, sources, derivatives)
+    joint = differentiate(graph, sources, derivatives, activity, everything)
+    trained = {v: selected[v] for v in joint.reached if activity.needs_cotangent(v)}
+    graph = _with_outputs(joint, trained, keep_unwanted=everything is not None)
+    graph = record("differentiate", inline_calls(graph))
+
+    if is_rewritable:
+        graph = run("simplify", simplify, graph)
+        graph = run("narrow", narrow, graph)
+    untiled = graph
+    if is_rewritable:
+        graph = run("tile", functools.partial(tile, data=model.data, target=target), graph)
+    graph = record("fence", fence(graph))
+    return Program(model, selected, trained, graph, untiled, activity, joint, switches, target)
+
+
+def _with_outputs(joint: Joint, trained: Selection, keep_unwanted: bool) -> Graph:
+    """A part's gradient is cut from the whole one here; `narrow` then computes only the part."""
+    count = len(joint.graph.outputs) - len(joint.reached)
+    builder = Builder()
+    outputs = builder.inline(joint.graph, joint.graph.inputs)
+    gradients = dict(zip(joint.reached, outputs[count:], strict=True))
+    wanted = []
+    for value, index in trained.items():
+        if index is None:
+            wanted.append(gradients.pop(value))
+        else:
+            maker = builder.producer.get(gradients[value], builder.ops[-1])
+            builder.origin = maker.origin._replace(phase=Phase.BACKWARD)
+            wanted.append(builder.call(part_of, gradients[value], index=index))
+    unwanted = gradients.values() if keep_unwanted else ()
+    return builder.finish(joint.graph.inputs, [*outputs[:count], *wanted, *unwanted])
+
+
+def _is_on_mesh(value: Value) -> bool:
+    mesh = value.aval.sharding.mesh
+    return bool(mesh.explicit_axes or mesh.manual_axes)
+
+
+class _Recorder:
+    """Verifies each pass's result, and writes it out under `PLANNER_DUMP`."""
+
+    def __init__(self, model: Model, switches: Switches) -> None:
+        self._input_names = model.input_names
+        self._folder = switches.dump_folder
+        self._steps = itertools.count()
+        self._plan_number: int | None = None
+
+    def __call__(self, name: str, graph: Graph) -> Graph:
+        try:
+            verify(graph)
+            self._dump(name, graph)
+        except MalformedGraphError as error:
+            raise PlanError(
+                f"The pass {name!r} broke the program: {error}. This is a fault in the planner; "
+                "PLANNER_NO_PRUNE=1 plans without the passes."
+            ) from error
+        except OSError as error:
+            raise PlanError(
+                f"PLANNER_DUMP must name a folder that can be written: {error}"
+            ) from None
+        return graph
+
+    def _dump(self, name: str, graph: Graph) -> None:
+        if (folder := self._folder) is None:
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        if self._plan_number is None:  # Earlier plans' files stay.
+            free = (k for k in itertools.count() if not (folder / f"plan{k}-00-trace.txt").exists())
+            self._plan_number = next(free)
+        path = folder / f"plan{self._plan_number}-{next(self._steps):02}-{name}.txt"
+        path.write_text(format_graph(graph, self._input_names) + "\n", encoding="utf-8")

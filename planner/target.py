@@ -1,0 +1,51 @@
+"""The machine that a plan is for, and the rates that the cost model assumes of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """The rates were fitted on a CPU. Only their ratios matter."""
+
+    platform: str = "cpu"
+    is_one_device: bool = True
+    flops_per_second: float = 330e9
+    cache_bytes: int = 2 * MIB  # a larger array is read from and written to main memory
+    cache_bytes_per_second: float = 80e9
+    memory_bytes_per_second: float = 30e9
+    kernel_seconds: float = 4e-6
+    # The allocator maps a workspace past this size afresh for every call, page by page.
+    reused_workspace_bytes: int = 32 * MIB
+    mapping_bytes_per_second: float = 4e9
+    # Halving the working memory is worth about 5% of the time, down to `free_bytes`.
+    memory_exponent: float = 0.07
+    free_bytes: int = 8 * MIB
+
+    @property
+    def can_tile(self) -> bool:
+        """A loop over a sharded axis gathers it, and cache-sized tiles would starve a GPU."""
+        return self.platform == "cpu" and self.is_one_device
+
+    def score(self, seconds: float, peak_bytes: int) -> float:
+        """Lower is better."""
+        return float(seconds * max(peak_bytes, self.free_bytes) ** self.memory_exponent)
+
+
+def target_for(leaves: Sequence[Any]) -> Target:
+    """The target that a call with these arrays, tracers or shapes will run on."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        # A caller's `jit` hides where its arrays lie.
+        return Target(jax.default_backend(), is_one_device=jax.device_count() == 1)
+    shardings = [s for leaf in leaves if (s := getattr(leaf, "sharding", None)) is not None]
+    placed = [
+        s for s in shardings if not isinstance(getattr(s, "mesh", 0), jax.sharding.AbstractMesh)
+    ]
+    platforms = {device.platform for sharding in placed for device in sharding.device_set}
+    is_one_device = all(sharding.num_devices <= 1 for sharding in shardings)
+    return Target(platforms.pop() if len(platforms) == 1 else jax.default_backend(), is_one_device)
