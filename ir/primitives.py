@@ -13,8 +13,8 @@ ELEMENTWISE = IDENTITIES | _names("""
     bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type cos cosh cospi
     digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
     igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to
-    max min mul ne neg nextafter not one_minus_square or polygamma population_count pow real
-    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    max min mul ne neg nextafter not one_minus_square or polygamma polynomial population_count pow
+    real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi threefry2x32 xor
 """)
 
