@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ir import compat
@@ -48,7 +49,8 @@ class Builder:
         return op.outputs
 
     def copy(self, op: Op, inputs: Iterable[Value], origin: Origin) -> tuple[Value, ...]:
-        """Adds `op` on other operands, with new results."""
+        """Adds `op` on other operands, with new results, and new values in its regions."""
+        op = op.with_regions(map(copy_graph, op.regions))
         return self.keep(op.rewired(inputs, [Value(value.aval) for value in op.outputs], origin))
 
     def inline(
@@ -94,6 +96,12 @@ class Builder:
             return value
         return self.call(lax.slice_in_dim, value, start_index=start, limit_index=stop, axis=axis)
 
+    def take(self, value: Value, axis: int, positions: Sequence[int]) -> Value:
+        run = range(positions[0], positions[0] + len(positions))
+        if positions == run or tuple(positions) == tuple(run):
+            return self.slice(value, axis, run.start, run.stop)
+        return self.call(_take, value, positions=tuple(positions), axis=axis)
+
     def concatenate(self, values: Sequence[Value], axis: int) -> Value:
         return self.call(_concatenate, *values, axis=axis)
 
@@ -101,8 +109,18 @@ class Builder:
         return Graph(tuple(inputs), tuple(self.ops), tuple(map(self.resolve, outputs)))
 
 
+def _take(array: Any, *, positions: Sequence[int], axis: int) -> Any:
+    return jnp.take(array, np.array(positions, np.int32), axis, mode="clip")
+
+
 def _concatenate(*arrays: Any, axis: int) -> Any:
     return lax.concatenate(arrays, axis)
+
+
+def copy_graph(graph: Graph) -> Graph:
+    """The same graph, with new values throughout."""
+    builder, inputs = Builder(), [Value(value.aval) for value in graph.inputs]
+    return builder.finish(inputs, builder.inline(graph, inputs))
 
 
 # Returns the values that stand for an op's results, or None to leave the op alone.

@@ -18,6 +18,9 @@ ELEMENTWISE = IDENTITIES | _names("""
     shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi threefry2x32 xor
 """)
 
+# Elementwise, but many instructions for each element.
+COSTLY = _names("cos erf erf_inv erfc exp expm1 log log1p logistic pow sin tanh threefry2x32")
+
 REDUCTIONS = _names(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor"
 )

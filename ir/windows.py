@@ -1,6 +1,6 @@
 """Sets of positions on an axis, and boxes made of one such set for each axis."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ir.graph import Shape
@@ -59,7 +59,9 @@ class Window:
     def hull(self) -> "Window":
         return Window.span(self.start, self.stop) if len(self.runs) > 1 else self
 
-    def positions(self) -> list[int]:
+    def positions(self) -> Sequence[int]:
+        if len(self.runs) == 1:
+            return range(*self.runs[0])
         return [position for run in self.runs for position in range(*run)]
 
     def shifted(self, offset: int) -> "Window":

@@ -92,6 +92,17 @@ def _last_reads(graph: Graph, fused: set[Value]) -> dict[Value, int]:
     return last_read
 
 
+def repeat_seconds(op: Op, fused: set[Value], target: Target) -> float:
+    """The time to run an op once more, on operands that are in the cache."""
+    if op.name in primitives.VIEWS:
+        return 0.0
+    if op.name in primitives.PRODUCTS:
+        return count_flops(op) / target.flops_per_second
+    moved = sum(value.nbytes for value in op.outputs) if op.name in primitives.MOVES else 0
+    passes = 0.25 if fused.issuperset(op.outputs) and op.name not in primitives.COSTLY else 1
+    return passes * (moved or 4 * count_flops(op)) / target.cache_bytes_per_second
+
+
 def _op_seconds(op: Op, stored: list[Value], fused: set[Value], target: Target) -> float:
     def transfer(nbytes: int) -> float:
         cached = min(nbytes, target.cache_bytes)

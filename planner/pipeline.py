@@ -1,6 +1,5 @@
 """The order of the passes, from a traced model to the program that XLA compiles."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,13 +13,17 @@ from ir.printer import format_graph
 from ir.verify import MalformedGraphError, verify
 from planner.derivatives import Derivatives
 from planner.errors import PlanError
-from planner.parts import Index, part_of
+from planner.parts import Index
 from planner.passes.differentiate import Joint, differentiate
 from planner.passes.fence import fence
 from planner.passes.inline import inline_calls
+from planner.passes.lower import lower
 from planner.passes.narrow import narrow
 from planner.passes.prune import Activity, prune
+from planner.passes.recompute import checkpoint_scans, recompute
+from planner.passes.reorder import reorder
 from planner.passes.simplify import simplify, simplify_indexing
+from planner.passes.split import split
 from planner.passes.tile import tile
 from planner.switches import Switches
 from planner.target import Target
@@ -60,14 +63,18 @@ def make_program(model: Model, selected: Selection, switches: Switches, target: 
 def _make_program(model: Model, selected: Selection, switches: Switches, target: Target) -> Program:
     record = _Recorder(model, switches)
 
-    def run(name: str, transform: Callable[[Graph], Graph], graph: Graph) -> Graph:
-        return graph if name in switches.disabled else record(name, transform(graph))
+    def run(name: str, transform: Callable[..., Graph], graph: Graph, *options: object) -> Graph:
+        return graph if name in switches.disabled else record(name, transform(graph, *options))
 
     graph = record("trace", remove_dead_code(model.graph))
     # Under explicit sharding an op's parameters name layouts, which a rewrite would not keep.
     is_rewritable = not any(map(_is_on_mesh, graph.inputs))
     if is_rewritable:
+        parts = {v: index.box(v.shape) for v, index in selected.items() if index is not None}
         graph = run("simplify", simplify_indexing, graph)
+        graph = run("split", split, graph, parts)
+        graph = run("reorder", reorder, graph, Phase.FORWARD, target)
+        graph = run("recompute", checkpoint_scans, graph, target)
 
     derivatives = Derivatives()
     activity = prune(graph, list(selected), derivatives)
@@ -82,10 +89,13 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
 
     if is_rewritable:
         graph = run("simplify", simplify, graph)
+        graph = run("reorder", reorder, graph, Phase.BACKWARD, target)
         graph = run("narrow", narrow, graph)
+        graph = run("lower", lower, graph, target)
+        graph = run("recompute", recompute, graph, target)
     untiled = graph
     if is_rewritable:
-        graph = run("tile", functools.partial(tile, data=model.data, target=target), graph)
+        graph = run("tile", tile, graph, model.data, target)
     graph = record("fence", fence(graph))
     return Program(model, selected, trained, graph, untiled, activity, joint, switches, target)
 
@@ -103,9 +113,17 @@ def _with_outputs(joint: Joint, trained: Selection, keep_unwanted: bool) -> Grap
         else:
             maker = builder.producer.get(gradients[value], builder.ops[-1])
             builder.origin = maker.origin._replace(phase=Phase.BACKWARD)
-            wanted.append(builder.call(part_of, gradients[value], index=index))
+            wanted.append(_cut_part(builder, gradients[value], index))
     unwanted = gradients.values() if keep_unwanted else ()
     return builder.finish(joint.graph.inputs, [*outputs[:count], *wanted, *unwanted])
+
+
+def _cut_part(builder: Builder, gradient: Value, index: Index) -> Value:
+    dropped = [axis for axis, key in enumerate(index) if isinstance(key, int)]
+    for axis, key in enumerate(index):
+        positions = range(gradient.shape[axis])[key] if isinstance(key, slice) else key
+        gradient = builder.take(gradient, axis, [key] if axis in dropped else positions)
+    return builder.reshape(gradient, [n for k, n in enumerate(gradient.shape) if k not in dropped])
 
 
 def _is_on_mesh(value: Value) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from planner.errors import PlanError, did_you_mean
 
-PASS_NAMES = ("prune", "simplify", "narrow", "tile")
+PASS_NAMES = ("prune", "simplify", "split", "reorder", "narrow", "lower", "recompute", "tile")
 
 _OFF = ("", "0", "false")
 _ON = ("1", "true")

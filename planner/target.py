@@ -26,6 +26,8 @@ class Target:
     # Halving the working memory is worth about 5% of the time, down to `free_bytes`.
     memory_exponent: float = 0.07
     free_bytes: int = 8 * MIB
+    # A result is computed again if that takes less than a second for this many bytes not kept.
+    bytes_worth_a_second: float = 4e9
 
     @property
     def can_tile(self) -> bool:

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -21,6 +20,7 @@ from ir.cuts import resized
 from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Op, Phase, Value
 from ir.windows import Box, Window
+from planner.passes.narrow_rows import needed_rows, on_rows, row_axis
 
 
 class _Placement(NamedTuple):
@@ -35,6 +35,7 @@ class _Share(NamedTuple):
 
     inputs: list[Box]
     outputs: list[Box]
+    rows: tuple[int, Window] | None = None  # of an indexed table: how many it had, and those kept
 
 
 def narrow(graph: Graph) -> Graph:
@@ -72,11 +73,11 @@ class _Supports:
 
     def __init__(self, graph: Graph) -> None:
         self._boxes: dict[Value, Box | None] = {}
-        self._producer = graph.producers()
+        self.producer = graph.producers()
         self.placements: dict[Op, _Placement] = {}
         self.links: dict[Op, dict[Link, Window]] = {}  # with the blocks that may be nonzero
         for op in graph.ops:
-            if placement := _placement(op, self._producer):
+            if placement := _placement(op, self.producer):
                 self.placements[op] = placement
                 self._place(op.outputs[0], placement)
             else:
@@ -95,7 +96,7 @@ class _Supports:
 
     def _is_zero(self, value: Value) -> bool:
         return self.of(value) is None or (
-            not value.shape and uniform_value(value, self._producer) == 0
+            not value.shape and uniform_value(value, self.producer) == 0
         )
 
     def _follow_links(self, op: Op) -> None:
@@ -152,6 +153,9 @@ def _find_shares(graph: Graph, supports: _Supports) -> dict[Op, _Share]:
                 need(value, windows.shifted(wanted[0], map(operator.neg, offsets)))
         else:
             shares[op] = _share(op, supports.links[op], wanted)
+            if (axis := row_axis(op)) is not None and wanted[0] is not None:
+                rows = needed_rows(op, axis, wanted[0], supports.producer)
+                shares[op] = _only_rows(op, shares[op], axis, rows) if rows else shares[op]
             for value, box in zip(op.inputs, shares[op].inputs, strict=True):
                 need(value, box)
     return shares
@@ -180,6 +184,12 @@ def _share(op: Op, nonzero: Mapping[Link, Window], wanted: Sequence[Box | None])
     )
 
 
+def _only_rows(op: Op, share: _Share, axis: int, rows: Window) -> _Share:
+    table = (*share.inputs[0][:axis], rows, *share.inputs[0][axis + 1 :])
+    outputs = share.outputs if op.name == "gather" else [table]
+    return _Share([table, *share.inputs[1:]], outputs, (op.inputs[0].shape[axis], rows))
+
+
 class _Rebuild:
     def __init__(self, supports: _Supports) -> None:
         self._supports = supports
@@ -197,7 +207,11 @@ class _Rebuild:
             else:
                 inputs = list(map(self._read, op.inputs, share.inputs))
                 shapes = list(map(windows.box_shape, share.outputs))
-                results = self._builder.keep(resized(op, inputs, shapes))
+                smaller = resized(op, inputs, shapes)
+                if share.rows:
+                    results = on_rows(self._builder, smaller, *share.rows)
+                else:
+                    results = self._builder.keep(smaller)
             self._held.update(
                 zip(op.outputs, zip(results, share.outputs, strict=True), strict=True)
             )
@@ -230,20 +244,10 @@ class _Rebuild:
         if box == held:
             return array
         for axis, (part, outer) in enumerate(zip(common, held, strict=True)):
-            array = take_window(self._builder, array, axis, part.within(outer))
+            array = self._builder.take(array, axis, part.within(outer).positions())
         places = [part.within(outer) for part, outer in zip(common, box, strict=True)]
         edges = tuple((p.start, len(w) - p.stop, 0) for p, w in zip(places, box, strict=True))
         return array if common == box else self._builder.call(_pad_with_zeros, array, edges=edges)
-
-
-def take_window(builder: Builder, value: Value, axis: int, window: Window) -> Value:
-    if len(window.runs) == 1:
-        return builder.slice(value, axis, window.start, window.stop)
-    return builder.call(take_positions, value, positions=tuple(window.positions()), axis=axis)
-
-
-def take_positions(array: Any, *, positions: Sequence[int], axis: int) -> Any:
-    return jnp.take(array, np.array(positions, np.int32), axis, mode="clip")
 
 
 def _pad_with_zeros(array: Any, *, edges: Sequence[tuple[int, int, int]]) -> Any:

@@ -57,6 +57,42 @@ def _dynamic_slice(builder: Builder, op: Op) -> _Results:
 
 
 def _gather(builder: Builder, op: Op) -> _Results:
+    return _gather_as_slice(builder, op) or _gather_by_row(builder, op)
+
+
+def _gather_by_row(builder: Builder, op: Op) -> _Results:
+    """In `logits[arange(n), labels]` the count is a batch axis, which a tile can cut."""
+    operand, indices = op.inputs
+    dims, joined = op.params["dimension_numbers"], builder.producer.get(indices)
+    if joined is None or joined.name != "concatenate" or dims.operand_batching_dims:
+        return None
+    if any(column.shape != (*indices.shape[:-1], 1) for column in joined.inputs):
+        return None
+    columns = dict(zip(dims.start_index_map, joined.inputs, strict=True))
+    counts = np.indices(joined.inputs[0].shape, sparse=True)[:-1]
+    batching: dict[int, int] = {}
+    for axis in dims.collapsed_slice_dims:
+        known = known_array(columns[axis], builder.producer) if axis in columns else None
+        for k, count in enumerate(counts if known is not None and len(columns) > 1 else ()):
+            if k not in batching and count.size == operand.shape[axis] and (known == count).all():
+                batching[k] = axis
+                del columns[axis]
+                break
+    if not batching:
+        return None
+    numbers = lax.GatherDimensionNumbers(
+        dims.offset_dims,
+        tuple(axis for axis in dims.collapsed_slice_dims if axis not in batching.values()),
+        tuple(columns),
+        tuple(batching.values()),
+        tuple(batching),
+    )
+    rest = builder.concatenate(list(columns.values()), len(indices.shape) - 1)
+    params = {"dimension_numbers": numbers, "indices_are_sorted": False, "unique_indices": False}
+    return builder.copy(replace(op, params={**op.params, **params}), [operand, rest], op.origin)
+
+
+def _gather_as_slice(builder: Builder, op: Op) -> _Results:
     """One known index in range is a slice."""
     operand, indices = op.inputs
     dims, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
@@ -74,15 +110,13 @@ def _gather(builder: Builder, op: Op) -> _Results:
     return [builder.reshape(_static_slice(builder, operand, starts, sizes), op.outputs[0].shape)]
 
 
-def _split(builder: Builder, op: Op) -> _Results:
-    bounds = [0, *accumulate(map(int, op.params["sizes"]))]
-    return [builder.slice(op.inputs[0], op.params["axis"], *pair) for pair in pairwise(bounds)]
-
-
-def _unstack(builder: Builder, op: Op) -> _Results:
+def as_slices(builder: Builder, op: Op) -> list[Value]:
+    """The results of a `split` or an `unstack`."""
+    sizes = op.params.get("sizes", [1] * len(op.outputs))
+    bounds = pairwise([0, *accumulate(map(int, sizes))])
     return [
-        builder.reshape(builder.slice(op.inputs[0], op.params["axis"], k, k + 1), value.shape)
-        for k, value in enumerate(op.outputs)
+        builder.reshape(builder.slice(op.inputs[0], op.params["axis"], *pair), value.shape)
+        for pair, value in zip(bounds, op.outputs, strict=True)
     ]
 
 
@@ -141,20 +175,57 @@ def _random_bits(builder: Builder, op: Op) -> _Results:
 
 
 def _scan(builder: Builder, op: Op) -> _Results:
-    """Moves counts out of a scan's body, where a tile could not slice them."""
     if not op.regions:
         return None
+    op = _with_counts_outside(builder, _indexing_whole_stacks(builder, op))
+    return builder.copy(op, op.inputs, op.origin)
+
+
+def _with_counts_outside(builder: Builder, op: Op) -> Op:
+    """A tile could not slice a count that the scan's body makes."""
     (body,) = op.regions
     counts = [inner for inner in body.ops if inner.name == "iota"]
-    if not counts:
-        return None
     outside = [builder.copy(inner, (), op.origin)[0] for inner in counts]
     inputs = (*(inner.outputs[0] for inner in counts), *body.inputs)
     body = Graph(inputs, tuple(inner for inner in body.ops if inner.name != "iota"), body.outputs)
     params = {**op.params, "consts": op.params["consts"] + len(counts)}
-    return builder.copy(
-        replace(op, params=params, regions=(body,)), [*outside, *op.inputs], op.origin
+    return replace(op, inputs=(*outside, *op.inputs), params=params, regions=(body,))
+
+
+def _indexing_whole_stacks(builder: Builder, op: Op) -> Op:
+    """XLA would copy a stretch of stacked weights to scan over it, so the body indexes them."""
+    (body,), first_x = op.regions, op.params["consts"] + op.params["carries"]
+    stretches = {
+        position: maker
+        for position, value in enumerate(op.inputs[first_x:], first_x)
+        if (maker := builder.producer.get(value)) is not None
+        and maker.name == "slice"
+        and maker.inputs[0].shape[1:] == value.shape[1:]
+        and set(maker.params["strides"] or ()) <= {1}
+    }
+    if not stretches:
+        return op
+    trips = builder.call(lax.iota, dtype=np.int32, size=op.params["length"])
+    inner, trip = Builder(), Value(builder.zeros((), np.int32).aval)
+    inner.origin = op.origin
+    stacks = [Value(maker.inputs[0].aval) for maker in stretches.values()]
+    for stack, (position, maker) in zip(stacks, stretches.items(), strict=True):
+        row = inner.call(_row, stack, trip, first=int(maker.params["start_indices"][0]))
+        inner.replace([body.inputs[position]], [row])
+    for each in body.ops:
+        inner.keep(each)
+    kept = [position for position in range(len(op.inputs)) if position not in stretches]
+    return replace(
+        op,
+        inputs=(*(m.inputs[0] for m in stretches.values()), *(op.inputs[k] for k in kept), trips),
+        params={**op.params, "consts": op.params["consts"] + len(stacks)},
+        regions=(inner.finish((*stacks, *(body.inputs[k] for k in kept), trip), body.outputs),),
     )
+
+
+def _row(stack: Any, trip: Any, *, first: int) -> Any:
+    index = trip + np.int32(first)
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
 _INDEXING_RULES: _Rules = {"dynamic_slice": _dynamic_slice, "gather": _gather}
@@ -166,7 +237,7 @@ _JOINT_RULES: _Rules = {
     "iota": _iota,
     "random_bits": _random_bits,
     "scan": _scan,
-    "split": _split,
+    "split": as_slices,
     "stack": _stack,
-    "unstack": _unstack,
+    "unstack": as_slices,
 }

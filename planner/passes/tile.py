@@ -12,6 +12,7 @@ from ir.graph import Graph, Op, Phase, Value
 from planner import cost
 from planner.passes.loop_writer import write_loops
 from planner.passes.loops import Loop, form_loops
+from planner.passes.lower.convolutions import runs_well_in_loop
 from planner.target import Target
 
 _MOST_AXES_TRIED = 6
@@ -36,8 +37,8 @@ def tile(graph: Graph, data: Sequence[Value], target: Target) -> Graph:
 
 
 def may_cut(op: Op, link: Link) -> bool:
-    if op.name == "conv_general_dilated" and op.origin.phase is Phase.BACKWARD:
-        return False  # In a loop, XLA's CPU back end runs these 20 to 35 times slower.
+    if not runs_well_in_loop(op):
+        return False
     if not all(isinstance(value.dtype, np.dtype) for value in op.outputs):
         return False  # A loop has no zero to start an array of keys from.
     if link.outputs[0] != SUM:

@@ -1,0 +1,12 @@
+"""Writes ops in the forms that the back end runs fast."""
+
+from ir.graph import Graph
+from planner.passes.lower.convolutions import lower_convolutions
+from planner.passes.lower.products import lower_products
+from planner.target import Target
+
+
+def lower(graph: Graph, target: Target) -> Graph:
+    if target.platform != "cpu":
+        return graph
+    return lower_convolutions(lower_products(graph), target)
