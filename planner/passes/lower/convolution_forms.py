@@ -1,0 +1,168 @@
+"""Spellings of a convolution and its two gradients, and the sizes at which each is fastest.
+
+Images are (batch, *space, channels) and kernels (*taps, inputs, outputs). The batch stays the major
+axis throughout, so that `tile` can follow it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from planner.passes.lower import sliding
+from planner.passes.lower.sliding import Slides
+
+_THIN_CHANNELS = 8  # Fewer fill less than half a vector register.
+_DEEP_CHANNELS = 256  # From here a product outweighs copying each position once for every tap.
+_SHORT_ROW = 10  # XLA multiplies a row of positions at a time, and reads the whole kernel for each.
+
+
+class Convolution(NamedTuple):
+    slides: Slides
+    groups: int
+    precision: Any
+
+
+def channels_last(rank: int) -> lax.ConvDimensionNumbers:
+    image = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
+
+
+def correlate(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array:
+    """Each step reads its window."""
+    inputs, outputs = kernel.shape[-2:]
+    has_few_taps = sliding.count_taps(conv.slides) <= sliding.MOST_TAPS
+    if conv.groups > 1 and inputs == 1 and has_few_taps:
+        return _correlate_depthwise(image, kernel, conv)
+    is_short = conv.slides[-1].steps < _SHORT_ROW and inputs >= _DEEP_CHANNELS
+    if conv.groups == 1 and has_few_taps and is_short:
+        rows = sliding.patches(image, conv.slides)
+        return _contract(rows, kernel.reshape(-1, outputs), [-1], [0], conv)
+    return _native(image, kernel, conv)
+
+
+def spread(image: jax.Array, kernel: jax.Array, conv: Convolution, is_stored_so: bool) -> jax.Array:
+    """Each step writes its window: the transpose of `correlate` with the same kernel.
+
+    `is_stored_so` says that the kernel need not be copied to have its outputs last.
+    """
+    slides = conv.slides
+    inputs, outputs = kernel.shape[-2:]
+    if sliding.can_overlap_add(slides):
+        if conv.groups > 1 and inputs == 1 and outputs == conv.groups:
+            return _spread_depthwise(image, kernel, conv)
+        is_strided = any(slide.stride > 1 for slide in slides)
+        is_deep = outputs >= _DEEP_CHANNELS and is_stored_so
+        if conv.groups == 1 and (is_strided or is_deep or inputs < min(outputs, _THIN_CHANNELS)):
+            return _spread_products(image, kernel, conv)
+    reads = tuple(slide.transposed(1) for slide in slides)
+    image, slides = sliding.with_gaps(image, reads, [slide.stride for slide in slides])
+    return correlate(image, turned(kernel, conv.groups), conv._replace(slides=slides))
+
+
+def turned(kernel: jax.Array, groups: int) -> jax.Array:
+    """The kernel of the transposed convolution."""
+    return lax.rev(swap_channels(kernel, groups), range(kernel.ndim - 2))
+
+
+def swap_channels(kernel: jax.Array, groups: int) -> jax.Array:
+    if groups == 1:
+        return kernel.swapaxes(-1, -2)
+    *taps, inputs, outputs = kernel.shape
+    by_group = kernel.reshape(*taps, inputs, groups, -1)
+    return by_group.swapaxes(-1, -3).reshape(*taps, outputs // groups, -1)
+
+
+def kernel_gradient(image: jax.Array, cotangent: jax.Array, conv: Convolution) -> jax.Array:
+    """The transpose of `correlate` on the same image."""
+    positions = range(image.ndim - 1)
+    inputs = image.shape[-1] // conv.groups
+    shape = (*(slide.taps for slide in conv.slides), inputs, cotangent.shape[-1])
+    if conv.groups == 1:
+        rows = sliding.patches(image, conv.slides)
+        return _contract(rows, cotangent, positions, positions, conv).reshape(shape)
+    if inputs == 1:
+        taps = sliding.read_taps(_repeat_channels(image, shape[-1]), conv.slides)
+        return jnp.stack([lax.reduce_sum(tap * cotangent, positions) for tap in taps]).reshape(
+            shape
+        )
+    rows = sliding.patches(image, conv.slides)
+    rows = rows.reshape(*rows.shape[:-1], -1, conv.groups, inputs)
+    cotangent = cotangent.reshape(*cotangent.shape[:-1], conv.groups, -1)
+    axes = (tuple(positions), tuple(positions)), ((rows.ndim - 2,), (cotangent.ndim - 2,))
+    by_group = lax.dot_general(rows, cotangent, axes, conv.precision)
+    return by_group.transpose(1, 2, 0, 3).reshape(shape)
+
+
+def _contract(
+    left: jax.Array,
+    right: jax.Array,
+    left_axes: Sequence[int],
+    right_axes: Sequence[int],
+    conv: Convolution,
+) -> jax.Array:
+    summed = [axis % left.ndim for axis in left_axes], [axis % right.ndim for axis in right_axes]
+    return lax.dot_general(left, right, (summed, ((), ())), conv.precision)
+
+
+def _native(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array:
+    slides = conv.slides
+    if len(slides) == 1:  # Only two dimensions have the fastest kernels.
+        flat = sliding.Slide(axis=1, length=1, steps=1, taps=1, stride=1, low=0)
+        conv = conv._replace(slides=(flat, slides[0]._replace(axis=2)))
+        return _native(image[:, None], kernel[None], conv).squeeze(1)
+    crops = {s.axis: (min(s.low, 0), s.high if s.high <= -s.stride else 0, 0) for s in slides}
+    return lax.conv_general_dilated(
+        sliding.pad_axes(image, crops),
+        kernel,
+        [slide.stride for slide in slides],
+        [(max(slide.low, 0), max(slide.high, 0)) for slide in slides],
+        rhs_dilation=[slide.dilation for slide in slides],
+        dimension_numbers=channels_last(image.ndim),
+        feature_group_count=conv.groups,
+        precision=conv.precision,
+    )
+
+
+def _repeat_channels(image: jax.Array, channels: int) -> jax.Array:
+    count = channels // image.shape[-1]
+    return image if count == 1 else jnp.repeat(image, count, axis=-1)
+
+
+def _correlate_depthwise(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array:
+    channels = kernel.shape[-1]
+    taps = sliding.read_taps(_repeat_channels(image, channels), conv.slides)
+    weights = kernel.reshape(-1, *[1] * (image.ndim - 2), channels)
+    return sliding.total([tap * lax.slice_in_dim(weights, k, k + 1) for k, tap in enumerate(taps)])
+
+
+def _cut_taps(array: jax.Array, first_axis: int, taps: Sequence[range]) -> jax.Array:
+    starts, stops = np.zeros(array.ndim, int), np.array(array.shape)
+    for axis, run in enumerate(taps, start=first_axis):
+        starts[axis], stops[axis] = run.start, run.stop
+    return lax.slice(array, starts.tolist(), stops.tolist())
+
+
+def _spread_depthwise(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array:
+    def written(taps: Sequence[range]) -> jax.Array:
+        repeated = sliding.with_tap_axes(image, conv.slides, taps)
+        axes = [*sliding.tap_axes(conv.slides), repeated.ndim - 1]
+        weights = _cut_taps(kernel, 0, taps).squeeze(-2)
+        return repeated * lax.broadcast_in_dim(weights, repeated.shape, axes)
+
+    return sliding.overlap_add(written, conv.slides)
+
+
+def _spread_products(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array:
+    """One matmul for all taps, which multiplies no zeros and reads the kernel as it is stored."""
+    # XLA folds the transpose of a matrix into its product, but would copy a larger kernel.
+    products = _contract(image, kernel.reshape(-1, kernel.shape[-1]), [-1], [-1], conv)
+    products = products.reshape(*image.shape[:-1], *kernel.shape[:-1])
+    rank = len(conv.slides)
+    order = [0, *(k for axis in range(1, rank + 1) for k in (axis, axis + rank)), 2 * rank + 1]
+    return sliding.overlap_add(
+        lambda taps: _cut_taps(products, rank + 1, taps).transpose(order), conv.slides
+    )
