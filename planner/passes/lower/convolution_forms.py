@@ -16,6 +16,7 @@ from planner.passes.lower import sliding
 from planner.passes.lower.sliding import Slides
 
 _THIN_CHANNELS = 8  # Fewer fill less than half a vector register.
+_MOST_SLOW_CHANNELS = 16  # XLA keeps its fastest kernels for convolutions with more.
 _DEEP_CHANNELS = 256  # From here a product outweighs copying each position once for every tap.
 _SHORT_ROW = 10  # XLA multiplies a row of positions at a time, and reads the whole kernel for each.
 
@@ -38,9 +39,10 @@ def correlate(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Arr
     if conv.groups > 1 and inputs == 1 and has_few_taps:
         return _correlate_depthwise(image, kernel, conv)
     is_short = conv.slides[-1].steps < _SHORT_ROW and inputs >= _DEEP_CHANNELS
-    if conv.groups == 1 and has_few_taps and is_short:
+    is_thin = inputs < _THIN_CHANNELS and outputs <= _MOST_SLOW_CHANNELS
+    if conv.groups == 1 and has_few_taps and (is_short or is_thin):
         rows = sliding.patches(image, conv.slides)
-        return _contract(rows, kernel.reshape(-1, outputs), [-1], [0], conv)
+        return _multiply(rows, rows.ndim - 1, _as_matrix(kernel), 0, conv)
     return _native(image, kernel, conv)
 
 
@@ -83,7 +85,7 @@ def kernel_gradient(image: jax.Array, cotangent: jax.Array, conv: Convolution) -
     shape = (*(slide.taps for slide in conv.slides), inputs, cotangent.shape[-1])
     if conv.groups == 1:
         rows = sliding.patches(image, conv.slides)
-        return _contract(rows, cotangent, positions, positions, conv).reshape(shape)
+        return _multiply(_as_matrix(rows), 0, _as_matrix(cotangent), 0, conv).reshape(shape)
     if inputs == 1:
         taps = sliding.read_taps(_repeat_channels(image, shape[-1]), conv.slides)
         return jnp.stack([lax.reduce_sum(tap * cotangent, positions) for tap in taps]).reshape(
@@ -97,15 +99,15 @@ def kernel_gradient(image: jax.Array, cotangent: jax.Array, conv: Convolution) -
     return by_group.transpose(1, 2, 0, 3).reshape(shape)
 
 
-def _contract(
-    left: jax.Array,
-    right: jax.Array,
-    left_axes: Sequence[int],
-    right_axes: Sequence[int],
-    conv: Convolution,
+def _as_matrix(array: jax.Array) -> jax.Array:
+    """XLA folds the transpose of a matrix into a product, but copies an array with more axes."""
+    return array.reshape(-1, array.shape[-1])
+
+
+def _multiply(
+    left: jax.Array, left_axis: int, right: jax.Array, right_axis: int, conv: Convolution
 ) -> jax.Array:
-    summed = [axis % left.ndim for axis in left_axes], [axis % right.ndim for axis in right_axes]
-    return lax.dot_general(left, right, (summed, ((), ())), conv.precision)
+    return lax.dot_general(left, right, (((left_axis,), (right_axis,)), ((), ())), conv.precision)
 
 
 def _native(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array:
@@ -158,8 +160,7 @@ def _spread_depthwise(image: jax.Array, kernel: jax.Array, conv: Convolution) ->
 
 def _spread_products(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array:
     """One matmul for all taps, which multiplies no zeros and reads the kernel as it is stored."""
-    # XLA folds the transpose of a matrix into its product, but would copy a larger kernel.
-    products = _contract(image, kernel.reshape(-1, kernel.shape[-1]), [-1], [-1], conv)
+    products = _multiply(image, image.ndim - 1, _as_matrix(kernel), 1, conv)
     products = products.reshape(*image.shape[:-1], *kernel.shape[:-1])
     rank = len(conv.slides)
     order = [0, *(k for axis in range(1, rank + 1) for k in (axis, axis + rank)), 2 * rank + 1]

@@ -4,6 +4,7 @@ XLA's CPU back end does not vectorise `reduce_window`, and turns max-pool's grad
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import NDArray
 
 from ir.axes import other_axes
 from ir.builder import Builder, rewrite
@@ -104,7 +106,7 @@ class _Pooling:
     def _route(self, builder: Builder, op: Op) -> Value | None:
         cotangent, image = op.inputs
         pool, test = _pool_of(op, image, cotangent), op.params["select_prim"].name
-        if pool is None or test not in ("ge", "le") or not sliding.can_overlap_add(pool.slides):
+        if pool is None or test not in ("ge", "le"):
             return None
         choice = self._choose(builder, image, pool, test == "ge")
         routed = _Routed(pool, reorder(builder, cotangent, pool.order), choice, image)
@@ -213,16 +215,36 @@ def _where(passes: jax.Array, cotangent: jax.Array) -> jax.Array:
 
 
 def _unpool(cotangent: jax.Array, tap: jax.Array, *, slides: Slides) -> jax.Array:
-    numbers = np.arange(sliding.count_taps(slides), dtype=np.int8)
-    numbers = numbers.reshape([slide.taps for slide in slides])
+    """Each block of one stride looks at the windows that cover it.
+
+    `overlap_add` would pad each term. XLA then fuses the choice of taps into all of them, behind
+    branches that it cannot vectorise.
+    """
+    covers, offsets = zip(*map(_covering, slides), strict=True)
     wide = cotangent.astype(jnp.promote_types(cotangent.dtype, np.float32))
+    windows = sliding.read_taps(tap, covers, _NO_TAP), sliding.read_taps(wide, covers)
+    terms = []
+    for chosen, passed, taps in zip(*windows, itertools.product(*offsets), strict=True):
+        chosen, passed = (sliding.with_tap_axes(each, slides, taps) for each in (chosen, passed))
+        own = lax.broadcast_in_dim(_numbers(slides, taps), chosen.shape, sliding.tap_axes(slides))
+        terms.append(_where(chosen == own, passed))
+    return sliding.join_blocks(sliding.total(terms), slides).astype(cotangent.dtype)
 
-    def written(taps: Sequence[range]) -> jax.Array:
-        chosen = sliding.with_tap_axes(tap, slides, taps)
-        own = lax.broadcast_in_dim(numbers[np.ix_(*taps)], chosen.shape, sliding.tap_axes(slides))
-        return _where(chosen == own, sliding.with_tap_axes(wide, slides, taps))
 
-    return sliding.overlap_add(written, slides).astype(cotangent.dtype)
+def _covering(slide: Slide) -> tuple[Slide, list[range]]:
+    """The slide of blocks over windows, and the taps of each window that would lie on a block."""
+    before, after = (slide.reach - slide.low) // slide.stride, -(-slide.low // slide.stride)
+    starts = [slide.low + shift * slide.stride for shift in range(before, -after - 1, -1)]
+    cover = Slide(slide.axis, slide.steps, slide.blocks, len(starts), stride=1, low=before)
+    return cover, [range(start, start + slide.stride) for start in starts]
+
+
+def _numbers(slides: Slides, taps: Sequence[range]) -> NDArray[np.int8]:
+    """The row-major numbers of taps. Those outside the window get one that is never chosen."""
+    sizes, grid = [slide.taps for slide in slides], np.meshgrid(*taps, indexing="ij")
+    exists = np.all([(at >= 0) & (at < size) for at, size in zip(grid, sizes, strict=True)], axis=0)
+    numbers = np.ravel_multi_index(grid, sizes, mode="clip")
+    return np.where(exists, numbers, _NO_TAP - 1).astype(np.int8)
 
 
 def _spread(cotangent: jax.Array, *, slides: Slides) -> jax.Array:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import NamedTuple
 
 import jax
@@ -33,6 +33,11 @@ class Slide(NamedTuple):
     def high(self) -> int:
         """The padding after the axis; negative if the last step stops short of its end."""
         return (self.steps - 1) * self.stride + self.reach + 1 - self.low - self.length
+
+    @property
+    def blocks(self) -> int:
+        """How many strides cover the axis."""
+        return -(-self.length // self.stride)
 
     def transposed(self, stride: int) -> "Slide":
         """The same work seen from the other side, with the taps in reverse.
@@ -110,24 +115,27 @@ def overlap_add(written: Callable[[Sequence[range]], jax.Array], slides: Slides)
         widths = {}
         for count, (slide, (taps, shift)) in enumerate(zip(slides, landings, strict=True)):
             first, last = (taps[k] * slide.dilation - slide.low for k in (0, -1))
-            blocks = -(-slide.length // slide.stride)
             axis = slide.axis + count
-            widths[axis] = shift, blocks - slide.steps - shift, 0
+            widths[axis] = shift, slide.blocks - slide.steps - shift, 0
             widths[axis + 1] = first % slide.stride, (-1 - last) % slide.stride, slide.dilation - 1
         terms.append(pad_axes(written([taps for taps, _ in landings]), widths))
-    result = total(terms)
-    shape = list(result.shape)
+    return join_blocks(total(terms), slides)
+
+
+def join_blocks(array: jax.Array, slides: Slides) -> jax.Array:
+    """Merges each axis of blocks with the axis of positions in a block, which follows it."""
+    shape = list(array.shape)
     for slide in slides:
         shape[slide.axis] *= shape.pop(slide.axis + 1)
-    result = result.reshape(shape)
-    return pad_axes(result, {s.axis: (0, s.length - shape[s.axis], 0) for s in slides})
+    crops = {slide.axis: (0, slide.length - shape[slide.axis], 0) for slide in slides}
+    return pad_axes(array.reshape(shape), crops)
 
 
 def can_overlap_add(slides: Slides) -> bool:
     """Whether there are few terms, each of which has a step that lands inside the result."""
     landings = [list(_landings(slide)) for slide in slides]
     return math.prod(map(len, landings)) <= MOST_TAPS and all(
-        -slide.steps <= shift <= -(-slide.length // slide.stride)
+        -slide.steps <= shift <= slide.blocks
         for slide, along in zip(slides, landings, strict=True)
         for _, shift in along
     )
@@ -144,7 +152,7 @@ def _landings(slide: Slide) -> Iterator[tuple[range, int]]:
         yield range(taps[0], taps[-1] + 1), shift
 
 
-def with_tap_axes(array: jax.Array, slides: Slides, taps: Sequence[range]) -> jax.Array:
+def with_tap_axes(array: jax.Array, slides: Slides, taps: Sequence[Sized]) -> jax.Array:
     """Repeats each step's value for its taps, in the order of axes that `overlap_add` takes."""
     shape = list(array.shape)
     added = tap_axes(slides)
