@@ -1,5 +1,7 @@
 """Every JAX import that is not public, and every difference between JAX versions."""
 
+import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -42,6 +44,16 @@ def scope_names(source: Any) -> list[str]:
     return [entry.name for entry in stack if isinstance(entry, source_info_util.Scope)]
 
 
+def is_leaked(data: Any) -> bool:
+    """Whether it is a tracer of a trace that has ended."""
+    return isinstance(data, core.Tracer) and not data._trace.is_valid()
+
+
+def trace_ender() -> Callable[[], None]:
+    """A function that marks the running trace as ended, which `jax.make_jaxpr` does not do."""
+    return functools.partial(core.Trace.invalidate, core.trace_ctx.trace)
+
+
 def watch_trace_size(callback: Callable[[int], None]) -> None:
     """Has the running trace report its number of equations each time that it records one."""
 
@@ -52,3 +64,9 @@ def watch_trace_size(callback: Callable[[int], None]) -> None:
 
     trace: Any = core.trace_ctx.trace
     trace.frame.tracing_eqns = Watched(trace.frame.tracing_eqns)
+
+
+def is_jax_softmax(call_jaxpr: Any) -> bool:
+    """Whether a custom rule is the one that JAX gives `jax.nn.softmax`, by default from 0.12."""
+    name, _, place = open_jaxpr(call_jaxpr)[0].debug_info.func_src_info.partition(" at ")
+    return bool(name == "_softmax" and place.startswith(os.path.dirname(core.__file__)))

@@ -1,6 +1,10 @@
 """The library's errors and warnings."""
 
 import difflib
+import inspect
+import os
+import traceback
+import warnings
 from collections.abc import Iterable
 
 
@@ -14,6 +18,17 @@ class GradientMismatchError(PlanError):
 
 class PlanWarning(UserWarning):
     """A plan was made, but probably not the one that was meant."""
+
+
+def warn(message: str) -> None:
+    """Issues a `PlanWarning` at the nearest line that is the user's, however deep the call."""
+    package = os.path.dirname(__file__) + os.sep
+    level = 1
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if not frame.f_code.co_filename.startswith(package):
+            break
+        level += 1
+    warnings.warn(message, PlanWarning, stacklevel=level)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
