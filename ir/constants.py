@@ -1,6 +1,7 @@
 """What can be computed at planning: uniform fills, and arrays of indices and masks."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from ir import primitives
 from ir.graph import Const, Graph, Op, Value
 
-_LARGEST_KNOWN = 1 << 22  # elements; enough for the causal mask of 2,048 tokens
+_LARGEST_KNOWN = 1 << 26  # distinct elements; enough for the causal mask of 8,192 tokens
 _KEEPS_FILL = (primitives.VIEWS | {"slice", "transpose"}) - {"iota"}
 
 
@@ -43,41 +44,54 @@ def uniform_values(graph: Graph) -> Callable[[Value], Any]:
     return functools.partial(uniform_value, producer=graph.producers())
 
 
+def compact(array: NDArray[Any]) -> NDArray[Any]:
+    """A broadcast array with its repeated axes cut to size 1."""
+    return np.asarray(array[tuple(slice(None if step else 1) for step in array.strides)])
+
+
 def known_array(value: Value, producer: Mapping[Value, Op]) -> NDArray[Any] | None:
-    """The contents of an integer or boolean value that depends on no input, or None."""
+    """The contents of a value that depends on no input, if NumPy surely gives what XLA would."""
     known: dict[Value, NDArray[Any]] = {}
     pending = [value]
     while pending:
         current = pending[-1]
         op = producer.get(current)
-        if current.size > _LARGEST_KNOWN:
+        if op is not None and op.name not in _NUMPY_RULES:
             return None
-        if op is None:
-            array = constant_array(current)
-            if array is None:
-                return None
-            known[pending.pop()] = array
-        elif op.name not in _NUMPY_RULES or not _is_exact(op):
-            return None
-        elif missing := [operand for operand in op.inputs if operand not in known]:
+        if op is not None and (missing := [v for v in op.inputs if v not in known]):
             pending += missing
-        else:
-            with np.errstate(over="ignore"):
-                result = _NUMPY_RULES[op.name](op, *(known[operand] for operand in op.inputs))
-            known[pending.pop()] = np.broadcast_to(np.asarray(result, current.dtype), current.shape)
+            continue
+        array = _evaluate(op, [known[v] for v in op.inputs]) if op else constant_array(current)
+        if array is None:
+            return None
+        known[pending.pop()] = np.broadcast_to(array, current.shape)
     return known[value]
 
 
-def _is_exact(op: Op) -> bool:
-    """Whether NumPy gives what XLA would: rounding and saturation could differ."""
-    if op.name == "reshape" and op.params["dimensions"] is not None:
-        return False
-    if op.name == "convert_element_type":
-        return bool(op.outputs[0].dtype == bool or not op.inputs[0].is_inexact)
-    return op.name not in _ARITHMETIC or not op.outputs[0].is_inexact
+def _evaluate(op: Op, arrays: list[NDArray[Any]]) -> NDArray[Any] | None:
+    (result,), size = op.outputs, op.outputs[0].size
+    if op.name in primitives.ELEMENTWISE or op.name == "broadcast_in_dim":
+        arrays = list(map(compact, arrays))
+        size = math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
+    elif op.name == "iota":
+        size = result.shape[op.params["dimension"]]
+    if size > _LARGEST_KNOWN or (op.name == "reshape" and op.params["dimensions"] is not None):
+        return None
+    rule = _NUMPY_RULES[op.name]
+    with np.errstate(all="ignore"):
+        if any(map(np.iscomplexobj, arrays)):
+            return None
+        array = np.asarray(rule(op, *arrays)).astype(result.dtype, copy=False)
+        rounds = op.name in _ARITHMETIC or op.name in ("convert_element_type", "iota")
+        if rounds and result.dtype != bool and any(v.is_inexact for v in (*op.inputs, result)):
+            # XLA may round, fuse and saturate otherwise, so only exact results count.
+            exact = rule(op, *(each.astype(np.longdouble) for each in arrays))
+            return array if (array.astype(np.longdouble) == exact).all() else None
+    return array
 
 
-def _broadcast(op: Op, array: NDArray[Any]) -> NDArray[Any]:
+def spread_axes(op: Op, array: NDArray[Any]) -> NDArray[Any]:
+    """The operand of a `broadcast_in_dim`, with its axes where the result has them."""
     shape = [1] * len(op.outputs[0].shape)
     for axis, size in zip(op.params["broadcast_dimensions"], array.shape, strict=True):
         shape[axis] = size
@@ -107,9 +121,9 @@ _LOGIC = {
 _NUMPY_RULES: dict[str, Callable[..., Any]] = {
     **{name: _ufunc(function) for name, function in {**_ARITHMETIC, **_LOGIC}.items()},
     **dict.fromkeys(primitives.IDENTITIES, lambda _, array: array),
-    "broadcast_in_dim": _broadcast,
+    "broadcast_in_dim": spread_axes,
     "concatenate": lambda op, *arrays: np.concatenate(arrays, op.params["dimension"]),
-    "convert_element_type": lambda op, array: array.astype(op.outputs[0].dtype),
+    "convert_element_type": lambda _, array: array,
     "iota": _iota,
     "reshape": lambda op, array: array.reshape(op.outputs[0].shape),
     "select_n": lambda _, which, *cases: np.choose(which.astype(np.intp), cases, mode="clip"),

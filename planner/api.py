@@ -2,15 +2,15 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from ir import compat
-from planner.errors import PlanError, PlanWarning
+from planner.budget import fit_budget
+from planner.errors import PlanError, warn
 from planner.layer_graph import LayerGraph
 from planner.parts import Index
 from planner.pipeline import Program, make_program
@@ -18,7 +18,7 @@ from planner.plan import Plan
 from planner.selection import select
 from planner.sizes import parse_budget
 from planner.switches import raw_switches, read_switches
-from planner.target import target_for
+from planner.target import Target, target_for
 from planner.trace import trace
 from planner.trees import call_types
 
@@ -105,17 +105,27 @@ def make_plan(
             "floating-point parameter. Unfreeze or select at least one."
         )
 
-    def plan_for(params: Any, args: tuple[Any, ...]) -> Program:
+    def plan_for(params: Any, args: tuple[Any, ...], target: Target | None = None) -> Program:
         model = trace(loss_fn, params, args, options.has_aux)
-        target = target_for(jax.tree.leaves((params, args)))
         pairs = zip(model.paths, choices, strict=True)
         selected = {v: part if isinstance(part, Index) else None for v, part in pairs if part}
-        return make_program(model, selected, switches, target)
+        place = target_for(jax.tree.leaves((params, args)))
+        if target is not None:
+            place = replace(target, platform=place.platform, is_one_device=place.is_one_device)
+        return make_program(model, selected, switches, place)
+
+    leaves, structure = jax.tree.flatten((params, *args))
+    shapes = structure.unflatten(map(_without_data, leaves, avals))
+
+    def to_plan(program: Program) -> Plan:
+        return Plan(program, shapes, functools.partial(plan_for, target=program.target))
 
     program = plan_for(params, args)
     _report_unreached(program, warned)
-    leaves, structure = jax.tree.flatten((params, *args))
-    return Plan(program, structure.unflatten(map(_without_data, leaves, avals)), plan_for)
+    # An unpruned program is for debugging, and makes no attempt to fit.
+    if options.memory_budget is None or "prune" in switches.disabled:
+        return to_plan(program)
+    return fit_budget(options.memory_budget, program, to_plan)
 
 
 def _without_data(leaf: Any, aval: Any) -> Any:
@@ -139,8 +149,7 @@ def _report_unreached(program: Program, warned: set[str]) -> None:
         )
     if fresh:
         warned.update(fresh)
-        message = f"No differentiable path leads from {names} to the loss; the gradient is None."
-        warnings.warn(message, PlanWarning, stacklevel=4)
+        warn(f"No differentiable path leads from {names} to the loss; the gradient is None.")
 
 
 _aval = operator.attrgetter("aval")

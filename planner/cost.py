@@ -37,18 +37,20 @@ def count_flops(op: Op) -> int:
     return max((value.size for value in (*op.inputs, *op.outputs)), default=0)
 
 
-def score(graph: Graph, target: Target) -> float:
-    seconds, peak_bytes = estimate(graph, target)
-    if peak_bytes > target.reused_workspace_bytes:
-        seconds += peak_bytes / target.mapping_bytes_per_second
-    return target.score(seconds, peak_bytes)
+def step_seconds(step: Estimate, target: Target) -> float:
+    is_mapped = step.peak_bytes > target.reused_workspace_bytes
+    return step.seconds + is_mapped * step.peak_bytes / target.mapping_bytes_per_second
+
+
+def score(step: Estimate, target: Target) -> float:
+    return target.score(step_seconds(step, target), step.peak_bytes)
 
 
 def estimate(graph: Graph, target: Target) -> Estimate:
     """Inputs and outputs are not working memory, as in XLA's own count."""
     fused = fused_values(graph)
     last_read = _last_reads(graph, fused)
-    outputs = set(graph.outputs)
+    inputs, outputs = set(graph.inputs), set(graph.outputs)
     freed_at = [0] * len(graph.ops)
     seconds, alive, peak = 0.0, 0, 0
     for position, op in enumerate(graph.ops):
@@ -63,7 +65,7 @@ def estimate(graph: Graph, target: Target) -> Estimate:
         if inner:
             seconds += trips(op) * max(each.seconds for each in inner)
         else:
-            seconds += _op_seconds(op, stored, fused, target)
+            seconds += _op_seconds(op, stored, fused, inputs, target)
     return Estimate(seconds, peak)
 
 
@@ -103,7 +105,9 @@ def repeat_seconds(op: Op, fused: set[Value], target: Target) -> float:
     return passes * (moved or 4 * count_flops(op)) / target.cache_bytes_per_second
 
 
-def _op_seconds(op: Op, stored: list[Value], fused: set[Value], target: Target) -> float:
+def _op_seconds(
+    op: Op, stored: list[Value], fused: set[Value], inputs: set[Value], target: Target
+) -> float:
     def transfer(nbytes: int) -> float:
         cached = min(nbytes, target.cache_bytes)
         uncached = (nbytes - cached) / target.memory_bytes_per_second
@@ -114,9 +118,12 @@ def _op_seconds(op: Op, stored: list[Value], fused: set[Value], target: Target) 
         return seconds + 2 * transfer(op.inputs[1 if op.name[0] == "d" else 2].nbytes)
     if op.name in primitives.PRODUCTS:
         seconds += count_flops(op) / target.flops_per_second
-        read = [value.nbytes for value in op.inputs]
+        seconds += sum(v.nbytes for v in op.inputs if v in inputs) / target.weight_bytes_per_second
+        read = [value.nbytes for value in op.inputs if value not in inputs]
     elif op.name in ("slice", "dynamic_slice", "gather"):
-        read = [op.outputs[0].nbytes]
+        is_cold = op.inputs[0] in inputs or op.inputs[0].nbytes > target.cache_bytes
+        seconds += is_cold * op.outputs[0].nbytes / target.weight_bytes_per_second
+        read = []
     else:
         read = [v.nbytes for v in op.inputs if v not in fused and op.name not in primitives.VIEWS]
     return seconds + sum(map(transfer, read)) + sum(transfer(value.nbytes) for value in stored)

@@ -18,10 +18,12 @@ from planner.passes.differentiate import Joint, differentiate
 from planner.passes.fence import fence
 from planner.passes.inline import inline_calls
 from planner.passes.lower import lower
+from planner.passes.lower.pins import pin
 from planner.passes.narrow import narrow
 from planner.passes.prune import Activity, prune
 from planner.passes.recompute import checkpoint_scans, recompute
 from planner.passes.reorder import reorder
+from planner.passes.share import share
 from planner.passes.simplify import simplify, simplify_indexing
 from planner.passes.split import split
 from planner.passes.tile import tile
@@ -74,6 +76,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
         graph = run("simplify", simplify_indexing, graph)
         graph = run("split", split, graph, parts)
         graph = run("reorder", reorder, graph, Phase.FORWARD, target)
+        graph = run("share", share, graph, target)
         graph = run("recompute", checkpoint_scans, graph, target)
 
     derivatives = Derivatives()
@@ -96,6 +99,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     untiled = graph
     if is_rewritable:
         graph = run("tile", tile, graph, model.data, target)
+        graph = run("lower", pin, graph, target)
     graph = record("fence", fence(graph))
     return Program(model, selected, trained, graph, untiled, activity, joint, switches, target)
 

@@ -6,7 +6,17 @@ from pathlib import Path
 
 from planner.errors import PlanError, did_you_mean
 
-PASS_NAMES = ("prune", "simplify", "split", "reorder", "narrow", "lower", "recompute", "tile")
+PASS_NAMES = (
+    "prune",
+    "simplify",
+    "split",
+    "reorder",
+    "share",
+    "narrow",
+    "lower",
+    "recompute",
+    "tile",
+)
 
 _OFF = ("", "0", "false")
 _ON = ("1", "true")

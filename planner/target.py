@@ -15,11 +15,14 @@ class Target:
 
     platform: str = "cpu"
     is_one_device: bool = True
-    flops_per_second: float = 330e9
-    cache_bytes: int = 2 * MIB  # a larger array is read from and written to main memory
-    cache_bytes_per_second: float = 80e9
-    memory_bytes_per_second: float = 30e9
-    kernel_seconds: float = 4e-6
+    has_budget: bool = False
+    flops_per_second: float = 450e9
+    cache_bytes: int = 8 * MIB  # the rest of a larger array goes to and from main memory
+    cache_bytes_per_second: float = 160e9
+    memory_bytes_per_second: float = 50e9
+    weight_bytes_per_second: float = 22e9  # fetched from main memory and packed for a product
+    kernel_seconds: float = 6e-6
+    smallest_pinned_bytes: int = 32 << 10
     # The allocator maps a workspace past this size afresh for every call, page by page.
     reused_workspace_bytes: int = 32 * MIB
     mapping_bytes_per_second: float = 4e9
@@ -32,7 +35,7 @@ class Target:
     @property
     def can_tile(self) -> bool:
         """A loop over a sharded axis gathers it, and cache-sized tiles would starve a GPU."""
-        return self.platform == "cpu" and self.is_one_device
+        return self.is_one_device and (self.platform == "cpu" or self.has_budget)
 
     def score(self, seconds: float, peak_bytes: int) -> float:
         """Lower is better."""

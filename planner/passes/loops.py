@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ir import primitives
 from ir.axes import SUM, Link
 from ir.cuts import Cut, partial_sum_link
 from ir.graph import Graph, Op, Phase, Value
+from planner.passes.lower.convolutions import runs_well_in_loop
 
 
 @dataclass(eq=False)
@@ -16,14 +19,37 @@ class Loop:
     results: dict[Value, int | None] = field(default_factory=dict)  # read outside, with their axes
 
     @property
-    def private_bytes(self) -> int:
-        """The size, when whole, of the values that now exist one tile at a time."""
+    def saved_bytes(self) -> int:
+        """The values that now exist one tile at a time, less those that must be stored whole."""
         return sum(
-            value.nbytes
+            -value.nbytes if value in self.results else value.nbytes
             for op, link in self.links.items()
             for value, axis in zip(op.outputs, link.outputs, strict=True)
-            if axis not in (None, SUM) and value not in self.results
+            if axis not in (None, SUM)
         )
+
+
+def may_cut(op: Op, link: Link) -> bool:
+    if not runs_well_in_loop(op):
+        return False
+    if not all(isinstance(value.dtype, np.dtype) for value in op.outputs):
+        return False  # A loop has no zero to start an array of keys from.
+    if link.outputs[0] != SUM:
+        return True
+    is_forward_product = op.name in primitives.PRODUCTS and op.origin.phase is not Phase.BACKWARD
+    rounds = any(value.is_low_precision for value in (*op.inputs, *op.outputs))
+    return op.outputs[0].dtype != bool and not (is_forward_product and rounds)
+
+
+def tile_sizes(extent: int) -> list[int]:
+    """One size for each doubling; a divisor if there is one, as a remainder is compiled apart."""
+    sizes = []
+    size = 1
+    while 2 * size <= extent:
+        nearby = range(size, min(2 * size, extent // 2 + 1))
+        sizes.append(next((blocks for blocks in nearby if extent % blocks == 0), size))
+        size *= 2
+    return sizes[-7:]
 
 
 def form_loops(graph: Graph, cuts: Sequence[Cut]) -> list[Loop]:
@@ -57,7 +83,7 @@ def form_loops(graph: Graph, cuts: Sequence[Cut]) -> list[Loop]:
             for value, axis in zip(op.outputs, link.outputs, strict=True):
                 if value in outputs or any(r not in loop.links for r in consumers.get(value, ())):
                     loop.results[value] = axis
-    return list(loops.values())
+    return [loop for loop in loops.values() if loop.saved_bytes > 0]
 
 
 def _earliest_levels(graph: Graph, cut_of: dict[Op, Cut]) -> tuple[dict[Op, Link], dict[Op, int]]:

@@ -1,18 +1,13 @@
-"""Runs the examples of a batch a few at a time, where the cost model says that it pays."""
+"""Runs a batch a few examples at a time, and large values in pieces, where that pays."""
 
-import functools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from ir import primitives
-from ir.axes import SUM, Link
 from ir.cuts import Axis, Cut, Linker
-from ir.graph import Graph, Op, Phase, Value
+from ir.graph import Graph, Value
 from planner import cost
 from planner.passes.loop_writer import write_loops
-from planner.passes.loops import Loop, form_loops
-from planner.passes.lower.convolutions import runs_well_in_loop
+from planner.passes.loops import form_loops, may_cut, tile_sizes
+from planner.passes.tile_regions import tile_regions
 from planner.target import Target
 
 _MOST_AXES_TRIED = 6
@@ -23,48 +18,12 @@ def tile(graph: Graph, data: Sequence[Value], target: Target) -> Graph:
     if not target.can_tile or cost.estimate(graph, target).peak_bytes <= target.free_bytes:
         return graph
     linker = Linker(graph, may_cut)
-    candidates = [form_loops(graph, [cut]) for cut in _batch_cuts(graph, data, linker)]
-    loops = max(candidates, key=_private_bytes, default=[])
-    # A loop that stores more than it keeps to itself gains nothing.
-    loops = [loop for loop in loops if loop.private_bytes > _stored_bytes(loop)]
-    if not loops:
-        return graph
-    tiled = (
-        write_loops(graph, linker, dict.fromkeys(loops, blocks))
-        for blocks in tile_sizes(loops[0].cut.extent)
-    )
-    return min((graph, *tiled), key=functools.partial(cost.score, target=target))
-
-
-def may_cut(op: Op, link: Link) -> bool:
-    if not runs_well_in_loop(op):
-        return False
-    if not all(isinstance(value.dtype, np.dtype) for value in op.outputs):
-        return False  # A loop has no zero to start an array of keys from.
-    if link.outputs[0] != SUM:
-        return True
-    is_forward_product = op.name in primitives.PRODUCTS and op.origin.phase is not Phase.BACKWARD
-    rounds = any(value.is_low_precision for value in (*op.inputs, *op.outputs))
-    return op.outputs[0].dtype != bool and not (is_forward_product and rounds)
-
-
-def tile_sizes(extent: int) -> list[int]:
-    """One size for each doubling; a divisor if there is one, as a remainder is compiled apart."""
-    sizes = []
-    size = 1
-    while 2 * size <= extent:
-        nearby = range(size, min(2 * size, extent // 2 + 1))
-        sizes.append(next((blocks for blocks in nearby if extent % blocks == 0), size))
-        size *= 2
-    return sizes[-7:]
-
-
-def _private_bytes(loops: Sequence[Loop]) -> int:
-    return sum(loop.private_bytes - _stored_bytes(loop) for loop in loops)
-
-
-def _stored_bytes(loop: Loop) -> int:
-    return sum(value.nbytes for value, axis in loop.results.items() if axis != SUM)
+    candidates = (form_loops(graph, [cut]) for cut in _batch_cuts(graph, data, linker))
+    loops = max(candidates, key=lambda loops: sum(loop.saved_bytes for loop in loops), default=[])
+    sizes = tile_sizes(loops[0].cut.extent) if loops else []
+    graphs = [graph, *(write_loops(graph, linker, dict.fromkeys(loops, size)) for size in sizes)]
+    graphs += [tile_regions(each, target) for each in graphs]
+    return min(graphs, key=lambda each: cost.score(cost.estimate(each, target), target))
 
 
 def _batch_cuts(graph: Graph, data: Sequence[Value], linker: Linker) -> Iterator[Cut]:
