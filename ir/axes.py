@@ -148,6 +148,13 @@ def _reduction(op: Op) -> Iterator[Link]:
         yield from (Link((axis,), (SUM,), op.inputs[0].shape[axis]) for axis in op.params["axes"])
 
 
+def _variadic_reduction(op: Op) -> Iterator[Link]:
+    """The operands are as many arrays as there are results, then as many scalars to start from."""
+    count = len(op.outputs)
+    for link in _dropping(op, op.params["dimensions"]):
+        yield link._replace(inputs=link.inputs * count + (None,) * count)
+
+
 def _stack(op: Op) -> Iterator[Link]:
     shape = op.outputs[0].shape
     for position, axis in enumerate(other_axes(len(shape), [op.params["axis"]])):
@@ -252,6 +259,7 @@ _LINK_RULES: dict[str, Callable[[Op], Iterable[Link]]] = {
     "gather": _gather,
     "iota": _all_but("dimension"),
     "pad": _pad,
+    "reduce": _variadic_reduction,
     "reshape": _reshape,
     "rev": _all_but("dimensions"),
     "scatter": _scatter,

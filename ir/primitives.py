@@ -38,6 +38,6 @@ MOVES = VIEWS | _names("""
 """)
 
 # One pass over memory at most, so doing one again costs about as much as reading a kept result.
-CHEAP = ELEMENTWISE | REDUCTIONS | MOVES
+CHEAP = ELEMENTWISE | REDUCTIONS | MOVES | {"reduce"}
 
 CUSTOM_RULES = _names("custom_jvp_call custom_vjp_call")

@@ -94,8 +94,7 @@ def make_plan(
     if isinstance(loss_fn, LayerGraph):
         loss_fn = loss_fn.snapshot()
         if trainable is None:
-            flags = loss_fn.selection()
-            trainable = {name: flags.get(name, True) for name in params}
+            trainable = loss_fn.trainable(params)
     switches = read_switches(options.prune)
     avals = call_types(params, args)
     choices = select(trainable, params)

@@ -88,7 +88,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     joint = differentiate(graph, sources, derivatives, activity, everything)
     trained = {v: selected[v] for v in joint.reached if activity.needs_cotangent(v)}
     graph = _with_outputs(joint, trained, keep_unwanted=everything is not None)
-    graph = record("differentiate", inline_calls(graph))
+    graph = record("differentiate" if everything else "prune", inline_calls(graph))
 
     if is_rewritable:
         graph = run("simplify", simplify, graph)
