@@ -4,6 +4,7 @@ Images are (batch, *space, channels) and kernels (*taps, inputs, outputs). The b
 axis throughout, so that `tile` can follow it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from planner.passes.lower.sliding import Slides
 _THIN_CHANNELS = 8  # Fewer fill less than half a vector register.
 _MOST_SLOW_CHANNELS = 16  # XLA keeps its fastest kernels for convolutions with more.
 _DEEP_CHANNELS = 256  # From here a product outweighs copying each position once for every tap.
+_FEW_TAPS = 9  # XLA does not vectorise a sum of many more shifted terms.
+_FEW_COPIES = 4  # of each position, in the patches of a strided window
 _SHORT_ROW = 10  # XLA multiplies a row of positions at a time, and reads the whole kernel for each.
 
 
@@ -39,26 +42,27 @@ def correlate(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Arr
     if conv.groups > 1 and inputs == 1 and has_few_taps:
         return _correlate_depthwise(image, kernel, conv)
     is_short = conv.slides[-1].steps < _SHORT_ROW and inputs >= _DEEP_CHANNELS
-    is_thin = inputs < _THIN_CHANNELS and outputs <= _MOST_SLOW_CHANNELS
-    if conv.groups == 1 and has_few_taps and (is_short or is_thin):
+    if conv.groups == 1 and _is_thin(outputs, inputs) and not sliding.is_strided(conv.slides):
+        writes = tuple(slide.transposed(1) for slide in conv.slides)
+        if _overlap_add_pays(writes):
+            return _spread_products(image, turned(kernel, 1), conv._replace(slides=writes))
+    # XLA would slide an image that is smaller than its kernel over the kernel, with its slow loop.
+    is_short |= math.prod(image.shape[1:-1]) < sliding.count_taps(conv.slides)
+    if conv.groups == 1 and has_few_taps and (is_short or _is_thin(inputs, outputs)):
         rows = sliding.patches(image, conv.slides)
         return _multiply(rows, rows.ndim - 1, _as_matrix(kernel), 0, conv)
     return _native(image, kernel, conv)
 
 
-def spread(image: jax.Array, kernel: jax.Array, conv: Convolution, is_stored_so: bool) -> jax.Array:
-    """Each step writes its window: the transpose of `correlate` with the same kernel.
-
-    `is_stored_so` says that the kernel need not be copied to have its outputs last.
-    """
+def spread(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array:
+    """Each step writes its window: the transpose of `correlate` with the same kernel."""
     slides = conv.slides
     inputs, outputs = kernel.shape[-2:]
-    if sliding.can_overlap_add(slides):
+    if _overlap_add_pays(slides):
         if conv.groups > 1 and inputs == 1 and outputs == conv.groups:
             return _spread_depthwise(image, kernel, conv)
-        is_strided = any(slide.stride > 1 for slide in slides)
-        is_deep = outputs >= _DEEP_CHANNELS and is_stored_so
-        if conv.groups == 1 and (is_strided or is_deep or inputs < min(outputs, _THIN_CHANNELS)):
+        is_deep, is_thin = outputs >= _DEEP_CHANNELS, _is_thin(inputs, outputs)
+        if conv.groups == 1 and (sliding.is_strided(slides) or is_deep or is_thin):
             return _spread_products(image, kernel, conv)
     reads = tuple(slide.transposed(1) for slide in slides)
     image, slides = sliding.with_gaps(image, reads, [slide.stride for slide in slides])
@@ -84,6 +88,8 @@ def kernel_gradient(image: jax.Array, cotangent: jax.Array, conv: Convolution) -
     inputs = image.shape[-1] // conv.groups
     shape = (*(slide.taps for slide in conv.slides), inputs, cotangent.shape[-1])
     if conv.groups == 1:
+        if not _patches_pay(conv.slides, inputs, shape[-1]):
+            return _kernel_gradient_native(image, cotangent, conv)
         rows = sliding.patches(image, conv.slides)
         return _multiply(_as_matrix(rows), 0, _as_matrix(cotangent), 0, conv).reshape(shape)
     if inputs == 1:
@@ -97,6 +103,34 @@ def kernel_gradient(image: jax.Array, cotangent: jax.Array, conv: Convolution) -
     axes = (tuple(positions), tuple(positions)), ((rows.ndim - 2,), (cotangent.ndim - 2,))
     by_group = lax.dot_general(rows, cotangent, axes, conv.precision)
     return by_group.transpose(1, 2, 0, 3).reshape(shape)
+
+
+def _is_thin(few_channels: int, more_channels: int) -> bool:
+    return few_channels < _THIN_CHANNELS and few_channels <= more_channels <= _MOST_SLOW_CHANNELS
+
+
+def _overlap_add_pays(slides: Slides) -> bool:
+    is_worthwhile = sliding.is_strided(slides) or sliding.count_taps(slides) <= _FEW_TAPS
+    return is_worthwhile and sliding.can_overlap_add(slides)
+
+
+def _patches_pay(slides: Slides, inputs: int, outputs: int) -> bool:
+    copies = math.prod(slide.taps / slide.stride for slide in slides)
+    is_worth_copies = outputs >= _DEEP_CHANNELS or inputs < _THIN_CHANNELS
+    is_small = sliding.count_taps(slides) <= sliding.MOST_TAPS
+    return copies <= 1 or (is_small and (copies <= _FEW_COPIES or is_worth_copies))
+
+
+def _kernel_gradient_native(image: jax.Array, cotangent: jax.Array, conv: Convolution) -> jax.Array:
+    """The cotangent slides over the image, with the examples as channels."""
+    slides = tuple(
+        slide._replace(
+            steps=slide.taps, taps=slide.steps, stride=slide.dilation, dilation=slide.stride
+        )
+        for slide in conv.slides
+    )
+    image, cotangent = image.swapaxes(0, -1), jnp.moveaxis(cotangent, 0, -2)
+    return jnp.moveaxis(_native(image, cotangent, conv._replace(slides=slides)), 0, -2)
 
 
 def _as_matrix(array: jax.Array) -> jax.Array:

@@ -95,10 +95,9 @@ def _respelled(builder: Builder, op: Op, image: Value) -> Value:
     conv = Convolution(slides, groups, op.params["precision"])
 
     kernel, is_flipped = _unflipped(builder, kernel, kernel_spec[2:])
-    is_stored_so = kernel_spec[1] == len(kernel.shape) - 1
     kernel = _widened(builder, op, reorder(builder, kernel, _outputs_last(kernel_spec)))
     options = {"gaps": op.params["lhs_dilation"], "is_flipped": is_flipped}
-    return builder.call(_convolve, image, kernel, conv=conv, is_stored_so=is_stored_so, **options)
+    return builder.call(_convolve, image, kernel, conv=conv, **options)
 
 
 def _unflipped(builder: Builder, kernel: Value, space: Sequence[int]) -> tuple[Value, bool]:
@@ -115,13 +114,12 @@ def _convolve(
     conv: Convolution,
     gaps: Sequence[int],
     is_flipped: bool,
-    is_stored_so: bool,
 ) -> Any:
     space = range(len(gaps))
-    if all(slide.stride == 1 for slide in conv.slides) and (is_flipped or max(gaps) > 1):
+    if not sliding.is_strided(conv.slides) and (is_flipped or max(gaps) > 1):
         kernel = forms.swap_channels(kernel if is_flipped else lax.rev(kernel, space), conv.groups)
         slides = tuple(slide.transposed(gap) for slide, gap in zip(conv.slides, gaps, strict=True))
-        return forms.spread(image, kernel, conv._replace(slides=slides), is_stored_so)
+        return forms.spread(image, kernel, conv._replace(slides=slides))
     image, slides = sliding.with_gaps(image, conv.slides, gaps)
     kernel = lax.rev(kernel, space) if is_flipped else kernel
     return forms.correlate(image, kernel, conv._replace(slides=slides))
@@ -133,9 +131,7 @@ def _kernel_gradient(builder: Builder, op: Op) -> Value | None:
     taps = [op.outputs[0].shape[axis] for axis in result_spec[2:]]
     steps = [op.inputs[1].shape[axis] for axis in cotangent_spec[2:]]
     groups = op.params["batch_group_count"]
-    if op.params["feature_group_count"] > 1 or max(taps) > sliding.MOST_TAPS:
-        return None
-    if groups > 1 and np.prod(taps) > sliding.MOST_TAPS:
+    if op.params["feature_group_count"] > 1 or (groups > 1 and np.prod(taps) > sliding.MOST_TAPS):
         return None
     image, cotangent = (
         _widened(builder, op, reorder(builder, value, (spec[1], *spec[2:], spec[0])))
@@ -150,7 +146,7 @@ def _kernel_gradient(builder: Builder, op: Op) -> Value | None:
 def _gradient(
     image: jax.Array, cotangent: jax.Array, *, conv: Convolution, gaps: Sequence[int]
 ) -> Any:
-    if max(gaps) > 1 and all(slide.stride == 1 for slide in conv.slides):
+    if max(gaps) > 1 and not sliding.is_strided(conv.slides):
         # The image of a transposed convolution is the cotangent of a strided one.
         slides = tuple(slide.transposed(gap) for slide, gap in zip(conv.slides, gaps, strict=True))
         gradient = forms.kernel_gradient(cotangent, image, conv._replace(slides=slides))

@@ -180,8 +180,10 @@ def _as_spread(builder: Builder, image: Value, pool: _Pool) -> tuple[Value, Slid
             return None
         length = source.shape[pool.order[slide.axis]]
         slides.append(slide._replace(length=length, low=slide.low + low).transposed(gap + 1))
-    is_spread = not widths and source.size and sliding.can_overlap_add(tuple(slides))
-    return (source, tuple(slides)) if is_spread else None
+    writes = tuple(slides)
+    if widths or not source.size or not sliding.is_strided(writes):
+        return None
+    return (source, writes) if sliding.can_overlap_add(writes) else None
 
 
 def _against_zero(builder: Builder, value: Value, name: str) -> Value | None:

@@ -55,6 +55,10 @@ def count_taps(slides: Slides) -> int:
     return math.prod(slide.taps for slide in slides)
 
 
+def is_strided(slides: Slides) -> bool:
+    return any(slide.stride > 1 for slide in slides)
+
+
 def total(terms: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(lax.add, terms)
 
