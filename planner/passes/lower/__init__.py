@@ -3,11 +3,11 @@
 from ir.graph import Graph
 from planner.passes.lower.convolutions import lower_convolutions
 from planner.passes.lower.products import lower_products
-from planner.passes.lower.scatters import lower_scatters
+from planner.passes.lower.picks import lower_picks
 from planner.target import Target
 
 
 def lower(graph: Graph, target: Target) -> Graph:
     if target.platform != "cpu":
         return graph
-    return lower_convolutions(lower_products(lower_scatters(graph)), target)
+    return lower_convolutions(lower_products(lower_picks(graph)), target)
