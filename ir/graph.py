@@ -1,6 +1,7 @@
 """Values, ops and graphs. All are immutable, and compare by identity."""
 
 import enum
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 Shape = tuple[int, ...]
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 class Value:
@@ -27,7 +33,7 @@ class Value:
 
     @property
     def is_inexact(self) -> bool:
-        return bool(jnp.issubdtype(self.dtype, jnp.inexact))
+        return _is_inexact(self.dtype)
 
     @property
     def is_low_precision(self) -> bool:
@@ -80,10 +86,10 @@ class Op:
     origin: Origin = Origin()  # noqa: RUF009 (immutable)
     regions: tuple["Graph", ...] = ()
     has_effects: bool = False
+    name: str = field(init=False)
 
-    @property
-    def name(self) -> str:
-        return str(self.primitive.name)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.primitive.name)
 
     @property
     def carried(self) -> list[tuple[int, int]]:
@@ -104,7 +110,8 @@ class Op:
         )
 
     def with_regions(self, regions: Iterable["Graph"]) -> "Op":
-        return replace(self, regions=tuple(regions)) if self.regions else self
+        regions = tuple(regions)
+        return self if regions == self.regions else replace(self, regions=regions)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -1,5 +1,6 @@
 """Sets of positions on an axis, and boxes made of one such set for each axis."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -87,6 +88,7 @@ class Window:
 Box = tuple[Window, ...]
 
 
+@functools.lru_cache(maxsize=4096)
 def whole(shape: Shape) -> Box:
     return tuple(Window.span(0, size) for size in shape)
 
@@ -103,12 +105,14 @@ def overlap(first: Box | None, second: Box | None) -> Box | None:
     """None stands for the empty box."""
     if first is None or second is None:
         return None
+    if first is second:
+        return first
     box = tuple(a & b for a, b in zip(first, second, strict=True))
     return box if all(window.runs for window in box) else None
 
 
 def cover(first: Box | None, second: Box | None) -> Box | None:
     """A box that holds both."""
-    if first is None or second is None:
+    if first is None or second is None or first is second:
         return second if first is None else first
     return tuple(a | b for a, b in zip(first, second, strict=True))

@@ -19,17 +19,22 @@ def fence(graph: Graph) -> Graph:
     cotangent: Value | None = None  # the latest one
     fenced: set[Value] = set()
     copies: dict[tuple[Value, Value], Value] = {}
+    signals: dict[Value, Value] = {}
     for op in graph.ops:
         op = op.with_regions(map(fence, op.regions))
         if op.origin.phase is Phase.BACKWARD and op.name not in primitives.MOVES:
             cotangent = next((v for v in op.outputs if v.is_inexact and v.size), cotangent)
         elif op.origin.phase is Phase.RECOMPUTE and cotangent is not None:
-            operands = [value for value in op.inputs if _can_fence(value)]
+            # Merging a view costs nothing, so the fence waits for the op that reads it.
+            is_view = op.name in primitives.VIEWS and fenced.isdisjoint(op.inputs)
+            operands = [value for value in op.inputs if _can_fence(value) and not is_view]
             if fenced.isdisjoint(op.inputs) and operands:
                 smallest = min(operands, key=lambda value: value.nbytes)
                 if (smallest, cotangent) not in copies:
                     builder.origin = op.origin
-                    copies[smallest, cotangent] = builder.call(_after, smallest, cotangent)
+                    if cotangent not in signals:
+                        signals[cotangent] = builder.call(_true_once_computed, cotangent)
+                    copies[smallest, cotangent] = builder.call(_after, smallest, signals[cotangent])
                 inputs = [copies[v, cotangent] if v is smallest else v for v in op.inputs]
                 op = op.rewired(inputs, op.outputs, op.origin)
             if operands:
@@ -43,7 +48,11 @@ def _can_fence(value: Value) -> bool:
     return is_array and (bool(value.shape) or not isinstance(value, Const))
 
 
-def _after(array: Any, anchor: Any) -> Any:
-    """`array`, but only once `anchor` exists. XLA cannot tell that the test always holds."""
-    corner = anchor[(0,) * anchor.ndim]
-    return lax.select((corner == corner) | (corner != corner), array, jnp.zeros_like(array))
+def _true_once_computed(anchor: Any) -> Any:
+    """XLA cannot tell that this always holds."""
+    corner = lax.reshape(lax.slice(anchor, [0] * anchor.ndim, [1] * anchor.ndim), ())
+    return (corner == corner) | (corner != corner)
+
+
+def _after(array: Any, signal: Any) -> Any:
+    return lax.select(signal, array, jnp.zeros_like(array))

@@ -75,7 +75,7 @@ class _Supports:
         self._boxes: dict[Value, Box | None] = {}
         self.producer = graph.producers()
         self.placements: dict[Op, _Placement] = {}
-        self.links: dict[Op, dict[Link, Window]] = {}  # with the blocks that may be nonzero
+        self.nonzero: dict[Op, dict[Link, Window]] = {}  # where an op's links have zero blocks
         for op in graph.ops:
             if placement := _placement(op, self.producer):
                 self.placements[op] = placement
@@ -92,7 +92,9 @@ class _Supports:
             if (support := self.of(value)) is not None:
                 box = windows.cover(box, windows.shifted(support, offsets))
         box = windows.overlap(box, windows.whole(result.shape))
-        self._boxes[result] = box and tuple(window.hull() for window in box)
+        box = box and tuple(window.hull() for window in box)
+        if box != windows.whole(result.shape):
+            self._boxes[result] = box
 
     def _is_zero(self, value: Value) -> bool:
         return self.of(value) is None or (
@@ -100,10 +102,12 @@ class _Supports:
         )
 
     def _follow_links(self, op: Op) -> None:
-        blocks = self.links[op] = {link: Window.span(0, link.extent) for link in axes.links(op)}
         # Forward arithmetic keeps its NaNs and signed zeros; `x * 0` may be a test of `x`.
         if op.origin.phase is not Phase.BACKWARD or not op.outputs or not op.outputs[0].is_inexact:
             return
+        if not any(value in self._boxes or self._is_zero(value) for value in op.inputs):
+            return
+        blocks = _all_blocks(op)
         result = op.outputs[0]
         for group in axes.zero_groups(op) if result.size else ():
             nonzero = [position for position in group if not self._is_zero(op.inputs[position])]
@@ -114,6 +118,7 @@ class _Supports:
                 self._boxes[result] = None
                 return
         if any(len(window) < link.extent for link, window in blocks.items()):
+            self.nonzero[op] = blocks
             self._boxes[result] = _box(result, [(k.outputs[0], k, w) for k, w in blocks.items()])
 
     def _blocks(self, op: Op, link: Link, position: int) -> Window:
@@ -122,6 +127,10 @@ class _Supports:
         if axis is None or support is None:
             return Window.span(0, link.extent)
         return support[axis].scaled(value.shape[axis], link.extent)
+
+
+def _all_blocks(op: Op) -> dict[Link, Window]:
+    return {link: Window.span(0, link.extent) for link in axes.links(op)}
 
 
 def _box(value: Value, cuts: Sequence[tuple[int | None, Link, Window]]) -> Box:
@@ -152,7 +161,7 @@ def _find_shares(graph: Graph, supports: _Supports) -> dict[Op, _Share]:
             for value, offsets in supports.placements[op].pieces:
                 need(value, windows.shifted(wanted[0], map(operator.neg, offsets)))
         else:
-            shares[op] = _share(op, supports.links[op], wanted)
+            shares[op] = _share(op, supports.nonzero.get(op), wanted)
             if (axis := row_axis(op)) is not None and wanted[0] is not None:
                 rows = needed_rows(op, axis, wanted[0], supports.producer)
                 shares[op] = _only_rows(op, shares[op], axis, rows) if rows else shares[op]
@@ -161,9 +170,12 @@ def _find_shares(graph: Graph, supports: _Supports) -> dict[Op, _Share]:
     return shares
 
 
-def _share(op: Op, nonzero: Mapping[Link, Window], wanted: Sequence[Box | None]) -> _Share:
+def _share(op: Op, nonzero: Mapping[Link, Window] | None, wanted: Sequence[Box | None]) -> _Share:
+    outputs = [windows.whole(value.shape) for value in op.outputs]
+    if nonzero is None and wanted == outputs:
+        return _Share([windows.whole(value.shape) for value in op.inputs], outputs)
     cuts = {}
-    for link, blocks in nonzero.items():
+    for link, blocks in (nonzero or _all_blocks(op)).items():
         if link.outputs[0] != SUM:
             spans = [
                 box[axis].scaled(value.shape[axis], link.extent)
@@ -230,6 +242,8 @@ class _Rebuild:
         return parts[0] if len(parts) == 1 else self._builder.concatenate(parts, placement.axis)
 
     def _read(self, value: Value, box: Box) -> Value:
+        if value in self._held and self._held[value][1] is box:
+            return self._held[value][0]
         if (value, box) not in self._reads:
             self._reads[value, box] = self._cut_and_pad(value, box)
         return self._reads[value, box]

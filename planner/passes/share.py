@@ -253,7 +253,8 @@ class _Rewriter:
             seconds = area * size * _FLOPS_A_SCORE / target.flops_per_second
             # The batch is usually tiled later, so each example pays for the kernels.
             examples = op.outputs[0].shape[0] if masking.row_axis else 1
-            seconds += examples * len(blocks) * _KERNELS_A_BLOCK * target.kernel_seconds
+            kernels = len(blocks) * _KERNELS_A_BLOCK * (1 if masking.softmax_shift else 2)
+            seconds += examples * kernels * target.kernel_seconds
             choices.append((target.score(seconds, 0), blocks if area < 1 else []))
         return min(choices, key=lambda choice: choice[0])[1] if choices else []
 

@@ -6,11 +6,12 @@ from ir.cuts import Axis, Cut, Linker
 from ir.graph import Graph, Value
 from planner import cost
 from planner.passes.loop_writer import write_loops
-from planner.passes.loops import form_loops, may_cut, tile_sizes
+from planner.passes.loops import Loop, form_loops, may_cut, tile_sizes
 from planner.passes.tile_regions import tile_regions
 from planner.target import Target
 
 _MOST_AXES_TRIED = 6
+_MOST_SIZES_REFINED = 2
 
 
 def tile(graph: Graph, data: Sequence[Value], target: Target) -> Graph:
@@ -18,12 +19,32 @@ def tile(graph: Graph, data: Sequence[Value], target: Target) -> Graph:
     if not target.can_tile or cost.estimate(graph, target).peak_bytes <= target.free_bytes:
         return graph
     linker = Linker(graph, may_cut)
-    candidates = (form_loops(graph, [cut]) for cut in _batch_cuts(graph, data, linker))
-    loops = max(candidates, key=lambda loops: sum(loop.saved_bytes for loop in loops), default=[])
+    loops = _best_loops(graph, data, linker)
     sizes = tile_sizes(loops[0].cut.extent) if loops else []
     graphs = [graph, *(write_loops(graph, linker, dict.fromkeys(loops, size)) for size in sizes)]
-    graphs += [tile_regions(each, target) for each in graphs]
-    return min(graphs, key=lambda each: cost.score(cost.estimate(each, target), target))
+    estimates = {each: cost.estimate(each, target) for each in graphs}
+
+    def score(each: Graph) -> float:
+        return cost.score(estimates[each], target)
+
+    for each in sorted(graphs, key=score)[:_MOST_SIZES_REFINED]:
+        refined = tile_regions(each, estimates[each], target)
+        estimates[refined] = estimates.get(refined) or cost.estimate(refined, target)
+    return min(estimates, key=score)
+
+
+def _best_loops(graph: Graph, data: Sequence[Value], linker: Linker) -> list[Loop]:
+    total_bytes = sum(value.nbytes for value in linker.producer)
+    best: list[Loop] = []
+    most_saved = 0
+    for cut in _batch_cuts(graph, data, linker):
+        loops = form_loops(graph, [cut])
+        # Of two axes that do about as well, the first is the likelier batch.
+        if (saved := sum(loop.saved_bytes for loop in loops)) > 1.1 * most_saved:
+            best, most_saved = loops, saved
+        if 2 * most_saved > total_bytes:
+            break
+    return best
 
 
 def _batch_cuts(graph: Graph, data: Sequence[Value], linker: Linker) -> Iterator[Cut]:

@@ -14,8 +14,8 @@ from planner.target import Target
 _SHARE_OF_PEAK = 1 / 10
 
 
-def tile_regions(graph: Graph, target: Target) -> Graph:
-    total = cost.estimate(graph, target)
+def tile_regions(graph: Graph, total: cost.Estimate, target: Target) -> Graph:
+    """`total` is the estimate for `graph`, which is returned as it is if nothing pays."""
     return _Search(target, total).tile(graph, trips=1)
 
 
@@ -26,11 +26,12 @@ class _Search:
         self._choices: dict[Hashable, tuple[int, int] | None] = {}
 
     def tile(self, graph: Graph, trips: int) -> Graph:
-        ops = (
+        ops = tuple(
             op.with_regions(self.tile(body, trips * cost.trips(op)) for body in op.regions)
             for op in graph.ops
         )
-        graph = Graph(graph.inputs, tuple(ops), graph.outputs)
+        if ops != graph.ops:
+            graph = Graph(graph.inputs, ops, graph.outputs)
         linker = Linker(graph, may_cut)
         regions = list(_regions(graph, linker, self._least_bytes))
         chosen: list[tuple[Cut, int]] = []

@@ -2,8 +2,8 @@
 
 from ir.graph import Graph
 from planner.passes.lower.convolutions import lower_convolutions
-from planner.passes.lower.products import lower_products
 from planner.passes.lower.picks import lower_picks
+from planner.passes.lower.products import lower_products
 from planner.target import Target
 
 

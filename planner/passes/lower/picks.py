@@ -38,7 +38,11 @@ def _one_from_each_row(
 def _pick_before_shifting(builder: Builder, op: Op) -> Sequence[Value] | None:
     if op.name != "gather" or not op.outputs[0].is_inexact:
         return None
-    (table, indices), dims, fill = op.inputs, op.params["dimension_numbers"], op.params["fill_value"]
+    (table, indices), dims, fill = (
+        op.inputs,
+        op.params["dimension_numbers"],
+        op.params["fill_value"],
+    )
     batching = dims.start_indices_batching_dims, dims.operand_batching_dims
     axis = _one_from_each_row(table, indices, op.outputs[0], dims.start_index_map, *batching)
     if axis is None or not (fill is None or np.isnan(fill)):  # Only a NaN survives the shifts.
