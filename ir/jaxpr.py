@@ -1,5 +1,7 @@
 """Reads a jaxpr into a graph. Nested `jit` calls are inlined; custom rules stay whole."""
 
+import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,10 +35,21 @@ def _is_plain_call(equation: Any) -> bool:
     return all(map(compat.is_unspecified, (*params["in_shardings"], *params["out_shardings"])))
 
 
+_copies: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
+
+
+def _private_copy(data: Any, dtype: Any) -> Any:
+    """Equal arrays share one copy, since a custom rule's constants are read at each of its uses."""
+    copy = np.array(data, dtype, order="C")
+    raw = copy.reshape(-1).view(np.uint8)
+    known = _copies.setdefault((copy.shape, copy.dtype, zlib.crc32(raw.data)), copy)
+    return known if np.array_equal(known.reshape(-1).view(np.uint8), raw) else copy
+
+
 class _Reader:
     def __init__(self, name_layer: LayerNamer) -> None:
         self._name_layer = name_layer
-        self._constants: dict[tuple[int, Any], Const] = {}
+        self._constants: dict[tuple[int, Any], tuple[Const, Any]] = {}
 
     def graph(self, jaxpr: Any, scopes: list[str]) -> Graph:
         inputs = [Value(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
@@ -50,8 +63,9 @@ class _Reader:
             # The user may write to a NumPy array after planning.
             is_mutable = hasattr(data, "__array__") and not isinstance(data, jax.Array | np.generic)
             is_copied = is_mutable and not compat.is_reference(aval) and not aval.weak_type
-            self._constants[key] = Const(aval, np.array(data, aval.dtype) if is_copied else data)
-        return self._constants[key]
+            constant = Const(aval, _private_copy(data, aval.dtype) if is_copied else data)
+            self._constants[key] = constant, data  # `data` must live, or its id may be reused
+        return self._constants[key][0]
 
     def _inline(
         self, closed: Any, inputs: list[Value], scopes: list[str], ops: list[Op]

@@ -54,3 +54,6 @@ def _verify_boundary(op: Op) -> None:
             raise MalformedGraphError(f"{_name(op)} has operands that its region does not take")
         if types(op.outputs, first_y) != types(region.outputs, len(region.outputs)):
             raise MalformedGraphError(f"{_name(op)} has results that its region does not give")
+    for operand, result in op.carried:
+        if types([op.inputs[operand]], 1) != types([op.outputs[result]], 1):
+            raise MalformedGraphError(f"{_name(op)} has a carry that changes its type")

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from ir import compat
+from ir.builder import Builder, rewrite
 from ir.constants import uniform_values
 from ir.dead_code import remove_dead_code
 from ir.graph import Const, Graph, Op, Value
@@ -15,6 +17,7 @@ from planner.emit import run_op
 from planner.trees import merge
 
 _BACKWARD_SCOPE = "planner-backward"
+_RECOMPUTE_SCOPE = "rematted_computation"  # JAX opens it for what a checkpoint does again
 
 Mask = tuple[bool, ...]
 
@@ -73,7 +76,18 @@ def _trace_vjp(op: Op, active: Mask, seeded: Mask) -> Graph:
             return [*results, *pull_back(list(seeds))]
 
     seed_types = [value.aval.to_ct_aval() for value in compress(op.outputs, seeded)]
-    return from_function(both_ways, [*(value.aval for value in op.inputs), *seed_types])
+    joint = from_function(both_ways, [*(value.aval for value in op.inputs), *seed_types])
+    if any(compat.is_leaked(constant.data) for constant in joint.constants()):
+        raise jax.errors.UnexpectedTracerError(
+            "A custom derivative rule closes over a traced value. Pass it as an argument."
+        )
+    return rewrite(joint, _drop_repeated_effect) if op.has_effects else joint
+
+
+def _drop_repeated_effect(_: Builder, op: Op) -> Sequence[Value] | None:
+    """JAX would run a print or a callback again when it recomputes a checkpoint."""
+    is_repeated = _RECOMPUTE_SCOPE in op.origin.layer.split("/")
+    return () if is_repeated and op.name in ("debug_callback", "debug_print") else None
 
 
 def _split(joint: Graph, op: Op, active: Mask) -> Derivative:

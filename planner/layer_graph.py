@@ -1,7 +1,8 @@
 """A model written out as a DAG of named layers."""
 
 import copy
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,21 +64,23 @@ class LayerGraph:
         """Adds `function(weights, *inputs)`, or `function(*inputs)` if it has no weights.
 
         An input may be the name of a layer that is added later. To share another layer's weights,
-        pass that layer, or the very object that it was given, as `weights`.
+        pass that layer, or the very object that it was given, as `weights`. A layer that is given a
+        frozen layer is frozen too.
         """
         self._claim(name)
         if not callable(function):
             raise PlanError(f"Layer {name!r} needs a function, not a {type(function).__name__}.")
         names = tuple(self._name_of(node, f"An input of layer {name!r}") for node in inputs)
-        self._layers[name] = _Layer(function, names, self._store(name, weights))
-        if frozen:
+        owner = self._store(name, weights)
+        self._layers[name] = _Layer(function, names, owner)
+        if frozen or (isinstance(weights, Node | str) and owner in self._frozen):
             self._frozen.add(name)
         return Node(name, self)
 
     def output(self, loss: Node | str, *, aux: Any = None) -> None:
         """`aux` is a pytree of layers whose results are returned too, under `has_aux=True`."""
-        nodes = loss if aux is None else (loss, aux)
-        self._output = jax.tree.map(lambda node: self._name_of(node, "An output"), nodes)
+        name_of = functools.partial(self._name_of, place="An output")
+        self._output = name_of(loss) if aux is None else (name_of(loss), jax.tree.map(name_of, aux))
         self.revision += 1
 
     def freeze(self, name: Node | str) -> None:
@@ -99,6 +102,17 @@ class LayerGraph:
                 )
         return {name: name not in self._frozen for name in self._weights}
 
+    def trainable(self, params: Any) -> dict[str, bool]:
+        """The frozen flags as a selection of `params`."""
+        self._check_params(params)
+        flags = self.selection()
+        return {name: flags.get(name, True) for name in params}
+
+    def _check_params(self, params: Any) -> None:
+        given = params if isinstance(params, Mapping) else {}
+        if missing := [name for name in self._weights if name not in given]:
+            raise PlanError(f"params has no weights for layer {missing[0]!r}. Pass graph.params.")
+
     def snapshot(self) -> "LayerGraph":
         """A copy that later changes do not reach."""
         twin = LayerGraph()
@@ -111,8 +125,7 @@ class LayerGraph:
             raise PlanError(
                 f"The graph's inputs are {self._inputs}, but it was given {len(inputs)}."
             )
-        if missing := [name for name in self._weights if name not in params]:
-            raise PlanError(f"params has no weights for layer {missing[0]!r}. Pass graph.params.")
+        self._check_params(params)
         results = dict(zip(self._inputs, inputs, strict=True))
         for name in order:
             layer = self._layers[name]
@@ -195,7 +208,9 @@ class LayerGraph:
 
 
 def _with_an_op(result: Any, arguments: list[Any], name: str) -> Any:
-    """A layer that hands an argument straight on still needs an op, to be in the graph."""
+    """A layer that gives a constant or an argument still needs an op, to be in the graph."""
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
+        checkpoint_name(0, name)  # The constant itself stays, since a reader may need it as one.
     given = {id(leaf) for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.core.Tracer)}
     if not any(id(leaf) in given for leaf in jax.tree.leaves(result)):
         return result

@@ -1,8 +1,9 @@
 """Turns `trainable=` into one choice for each leaf of `params`: all of it, none, or a part."""
 
 import fnmatch
+import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -24,10 +25,23 @@ def select(trainable: Any, params: Any) -> list[Choice]:
     elif _is_positional(trainable, params):
         chosen = _by_position(trainable, params)
     elif callable(trainable):
+        _check_predicate(trainable)
         chosen = list(map(bool, map(trainable, paths, jax.tree.leaves(params))))
     else:
         chosen = _by_pattern(_patterns(trainable), params, paths, avals)
     return [_can_train(aval) and choice for choice, aval in zip(chosen, avals, strict=True)]
+
+
+def _check_predicate(predicate: Any) -> None:
+    try:
+        inspect.signature(predicate).bind("path", "leaf")
+    except TypeError:
+        raise PlanError(
+            "A function given as trainable must take (path, leaf), as in "
+            "`lambda path, leaf: path.endswith('bias')`."
+        ) from None
+    except ValueError:  # Some built-in functions have no signature to check.
+        pass
 
 
 def _can_train(aval: Any) -> bool:
@@ -72,7 +86,7 @@ def _by_position(prefix: Any, params: Any) -> list[bool]:
 
 def _patterns(trainable: Any) -> list[tuple[str, Any]]:
     """Each pattern with what it sets its matches to, in order."""
-    if isinstance(trainable, set | frozenset):  # A set has no order, so exclusions go last.
+    if isinstance(trainable, Set):  # A set has no order, so exclusions go last.
         trainable = sorted(trainable, key=lambda text: (str(text).startswith("!"), str(text)))
     if isinstance(trainable, Mapping):
         entries = list(trainable.items())
@@ -137,10 +151,11 @@ def _refuse_part_of_list(pattern: str, part: Any, nodes: set[str], params: Any) 
         )
         named = [(f"{path}/{path_of(keys)}".removeprefix("/"), x) for keys, x in children if keys]
         pending += named
-        if type(node) not in (list, tuple) or len(named) < 2:
+        if not isinstance(node, list | tuple) or hasattr(node, "_fields") or not named:
             continue
-        shapes = {getattr(child, "shape", None) for _, child in named}
-        holds_layers = None in shapes or len(shapes) == 1
+        # A pair such as (kernel, bias) is one layer, and a list of kernels is several.
+        ranks = {len(child.shape) if hasattr(child, "shape") else None for _, child in named}
+        holds_layers = None in ranks or (len(ranks) == 1 and len(named) > 1)
         if holds_layers and (path in nodes or all(name in nodes for name, _ in named)):
             example = named[part][0][0] if isinstance(part, slice) and named[part] else named[-1][0]
             raise PlanError(

@@ -39,6 +39,7 @@ def trace(loss_fn: Callable[..., Any], params: Any, args: tuple[Any, ...], has_a
     paths, avals = param_paths(params), call_types(params, args)
     call_tree = jax.tree.structure((params, args))
     output_trees = []
+    enders: list[Callable[[], None]] = []
 
     def function(*leaves: Any) -> list[Any]:
         params, args = call_tree.unflatten(leaves)
@@ -47,10 +48,12 @@ def trace(loss_fn: Callable[..., Any], params: Any, args: tuple[Any, ...], has_a
         return outputs
 
     def bounded(*leaves: Any) -> list[Any]:
+        enders.append(compat.trace_ender())
         compat.watch_trace_size(refuse_if_too_large)
         return function(*leaves)
 
     jaxpr = jax.make_jaxpr(bounded)(*avals)
+    enders.pop()()  # A custom rule that closes over one of its values now fails when it is run.
     size, uses_references = _survey(jaxpr.jaxpr, {})
     refuse_if_too_large(size)
     graph = from_jaxpr(jaxpr, name_from_scopes)

@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 
 from planner.errors import PlanError
-from planner.parts import Slice, part_of, with_part
+from planner.parts import Slice, parse_index, part_of, with_part
 from planner.trees import leaf_paths
 
 
@@ -19,16 +20,23 @@ def apply_updates(params: Any, updates: Any) -> Any:
         raise PlanError(
             f"updates must have the tree of params, with None for frozen leaves: {str(error)[:400]}"
         ) from None
-    for position, (leaf, change) in enumerate(zip(leaves, changes, strict=True)):
-        if change is None:
-            continue
-        step, index = (change.value, change.index) if isinstance(change, Slice) else (change, None)
-        current = part_of(leaf, index)
-        if jnp.shape(step) != jnp.shape(current):
-            raise PlanError(
-                f"The update for {leaf_paths(params)[position]!r} has shape {jnp.shape(step)}, "
-                f"but what it updates has shape {jnp.shape(current)}."
-            )
-        updated = jnp.add(current, step).astype(jnp.result_type(leaf))
-        leaves[position] = with_part(leaf, index, updated)
-    return structure.unflatten(leaves)
+    return structure.unflatten(map(_updated, leaves, changes, leaf_paths(params)))
+
+
+def _updated(leaf: Any, change: Any, path: str) -> Any:
+    if change is None:
+        return leaf
+    step, index = change, None
+    if isinstance(change, Slice):  # JAX would clamp or drop a position that is out of range.
+        step, index = change.value, parse_index(change.index, jnp.shape(leaf), path)
+    if not jax.extend.core.valid_jaxtype(step):
+        raise PlanError(
+            f"The update for {path!r} is a {type(step).__name__}. Give an array, a Slice or None."
+        )
+    current = part_of(leaf, index)
+    if jnp.shape(step) != jnp.shape(current):
+        raise PlanError(
+            f"The update for {path!r} has shape {jnp.shape(step)}, "
+            f"but what it updates has shape {jnp.shape(current)}."
+        )
+    return with_part(leaf, index, jnp.add(current, step).astype(jnp.result_type(leaf)))

@@ -7,13 +7,15 @@ import networkx as nx
 
 from ir.graph import Value
 from planner.errors import PlanError, did_you_mean
+from planner.layer_graph import Node
 from planner.parts import format_index
 from planner.pipeline import Program
 from planner.report.layers import Layer, Layers, Role
 from planner.trees import with_ancestors
 
 
-def explain(program: Program, layers: Layers, name: str) -> str:
+def explain(program: Program, layers: Layers, name: Node | str) -> str:
+    name = name.name if isinstance(name, Node) else str(name)
     leaves = {path: value for value, path in program.model.paths.items()}
     sentences = [_about_layer(program, layers, layers[name])] if name in layers else []
     if name in leaves:
@@ -21,9 +23,7 @@ def explain(program: Program, layers: Layers, name: str) -> str:
     if sentences := sentences or _about_group(program, layers, name):
         return " ".join(sentences)
     known = [node for path in (*layers, *leaves) for node in with_ancestors(path)]
-    raise PlanError(
-        f"{name!r} is no parameter or layer of this plan{did_you_mean(str(name), known)}"
-    )
+    raise PlanError(f"{name!r} is no parameter or layer of this plan{did_you_mean(name, known)}")
 
 
 def _listed(names: Sequence[str]) -> str:

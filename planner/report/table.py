@@ -28,8 +28,10 @@ def _figures(forward: int, backward: int, kept: int) -> _Row:
 
 
 def _total(title: str, layers: Layers) -> _Row:
-    rows = [(each.forward_flops, each.backward_flops, each.kept_bytes) for each in layers.values()]
-    return title, "", *_figures(*map(sum, zip(*rows, strict=True)))
+    forward = sum(layer.forward_flops for layer in layers.values())
+    backward = sum(layer.backward_flops for layer in layers.values())
+    kept = sum(layer.kept_bytes for layer in layers.values())
+    return title, "", *_figures(forward, backward, kept)
 
 
 def _rows(report: Report) -> tuple[list[_Row], list[_Row]]:

@@ -1,0 +1,63 @@
+"""The notebooks, and the Python in the README and the docs, run as they are written."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+BLOCK = re.compile(r"^```(?:python|py)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if BLOCK.search(page.read_text(encoding="utf-8"))
+]
+
+
+@pytest.fixture(autouse=True)
+def away_from_the_checkout(tmp_path, monkeypatch):
+    """What a document writes lands in a temporary folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+
+
+def outputs_by_kind(notebook):
+    cells = (cell for cell in notebook.cells if cell.cell_type == "code")
+    return [{(out.output_type, out.get("name")) for out in cell.outputs} for cell in cells]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_a_notebook_runs_and_is_stored_with_its_outputs(path):
+    notebook = nbformat.read(path, as_version=4)
+    stored = outputs_by_kind(notebook)
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    assert any(stored)
+    # What goes to stderr, such as a notice of an unused GPU, depends on the machine.
+    assert [kinds - {("stream", "stderr")} for kinds in outputs_by_kind(notebook)] == stored
+
+
+def python_of(text):
+    """A page's blocks in order, each on its own lines, so that a traceback gives the page's."""
+    source = ""
+    for block in BLOCK.finditer(text):
+        source += "\n" * (text.count("\n", 0, block.start(1)) - source.count("\n")) + block[1]
+    return source
+
+
+def test_blocks_keep_their_order_and_lines():
+    page = "Text\n```python\na = 1\n```\n```sh\nls\n```\n```python\nb = a\n```\n"
+    assert python_of(page) == "\n\na = 1\n\n\n\n\n\nb = a\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_python_of_a_page_runs(page):
+    script = Path(f"{page.stem}_page.py")
+    script.write_text(python_of(page.read_text(encoding="utf-8")), encoding="utf-8")
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
