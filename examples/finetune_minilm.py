@@ -1,7 +1,8 @@
 """Fine-tune the top two blocks of all-MiniLM-L6-v2 to tell which package a docstring is from."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,6 @@ import jax
 import numpy as np
 import optax
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 import planner
 from examples import docstrings, minilm
@@ -50,35 +50,15 @@ def take(examples: Examples, rows: Any) -> Examples:
     return tuple(array[rows] for array in examples)
 
 
-def batches(examples: Examples, order: NDArray[np.int64]) -> Iterator[Examples]:
-    """Full batches only, since a plan has fixed shapes."""
-    for start in range(0, len(order) - BATCH + 1, BATCH):
-        yield take(examples, order[start : start + BATCH])
-
-
 def accuracy(config: minilm.Config, params: Params, examples: Examples) -> float:
     predict = jax.jit(classify, static_argnums=0)
-    correct = [
-        predict(config, params, tokens, mask).argmax(axis=-1) == labels
-        for tokens, mask, labels in batches(examples, np.arange(len(examples[0])))
-    ]
-    return float(np.mean(correct))
+    parts = (take(examples, slice(k, k + BATCH)) for k in range(0, len(examples[0]), BATCH))
+    correct = [predict(config, params, x, mask).argmax(axis=-1) == y for x, mask, y in parts]
+    return float(np.concatenate(correct).mean())
 
 
-def train(plan: Any, params: Params, schedule: list[Examples]) -> Any:
-    steps = len(schedule)
-    optimizer = optax.adamw(
-        optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, steps // 10, steps)
-    )
-    state = optimizer.init(plan.trainable(params))
-    update = jax.jit(optimizer.update)
-    progress = tqdm(schedule, desc="training", unit="step")
-    for batch in progress:
-        loss, grads = plan(params, *batch)
-        updates, state = update(grads, state, plan.trainable(params))
-        params = planner.apply_updates(params, updates)
-        progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
-    return params
+def optimizer(steps: int) -> Any:
+    return optax.adamw(optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, steps // 10, steps))
 
 
 def compare(plan: Any, baseline: PartitionedStep, params: Params, batch: Examples) -> None:
@@ -99,28 +79,30 @@ def compare(plan: Any, baseline: PartitionedStep, params: Params, batch: Example
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.finetune_minilm", description=__doc__)
-    parser.add_argument("--steps", type=int, default=120, help="default: %(default)s")
-    steps = parser.parse_args(argv).steps
-    if steps < 1:
-        parser.error("--steps must be at least 1")
+    parser.add_argument("--epochs", type=int, default=2, help="default: %(default)s")
+    epochs = parser.parse_args(argv).epochs
+    if epochs < 1:
+        parser.error("--epochs must be at least 1")
 
     rng = np.random.default_rng(0)
     training, held_out = load_examples(rng)
     count = len(training[0])
     print(f"{count} docstrings to train on and {HELD_OUT} held out, from {', '.join(PACKAGES)}\n")
-    epochs = [rng.permutation(count) for _ in range(steps * BATCH // count + 1)]
-    schedule = list(batches(training, np.concatenate(epochs)))[:steps]
 
     params, config = minilm.load()
     params["head"] = init_dense(rng, config.width, len(PACKAGES))
     loss = partial(loss_fn, config)
-    plan = planner.compile(loss, params, *schedule[0], trainable=TRAINABLE)
+    first_batch = take(training, slice(BATCH))
+    plan = planner.compile(loss, params, *first_batch, trainable=TRAINABLE)
     print(plan)
 
     print(f"\nheld-out accuracy before: {accuracy(config, params, held_out):.1%}", flush=True)
-    params = train(plan, params, schedule)
-    print(f"held-out accuracy after:  {accuracy(config, params, held_out):.1%}")
-    compare(plan, PartitionedStep(loss, params, TRAINABLE), params, schedule[0])
+    steps = epochs * math.ceil(count / BATCH)
+    trainer = planner.Trainer(loss, params, optimizer(steps), trainable=TRAINABLE)
+    losses = trainer.fit(training, batch_size=BATCH, epochs=epochs)["loss"]
+    print(f"loss over {steps} steps: {losses[:10].mean():.2f} to {losses[-10:].mean():.2f}")
+    print(f"held-out accuracy after:  {accuracy(config, trainer.params, held_out):.1%}")
+    compare(plan, PartitionedStep(loss, params, TRAINABLE), params, first_batch)
 
 
 if __name__ == "__main__":

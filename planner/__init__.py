@@ -2,20 +2,26 @@
 
 from planner.api import compile, grad, value_and_grad
 from planner.errors import GradientMismatchError, PlanError, PlanWarning
+from planner.files.loaded_plan import LoadedPlan, load
 from planner.layer_graph import LayerGraph
 from planner.parts import Slice
 from planner.plan import Plan
+from planner.training.trainer import NonFiniteError, Trainer
 from planner.updates import apply_updates
 
 __all__ = [
     "GradientMismatchError",
     "LayerGraph",
+    "LoadedPlan",
+    "NonFiniteError",
     "Plan",
     "PlanError",
     "PlanWarning",
     "Slice",
+    "Trainer",
     "apply_updates",
     "compile",
     "grad",
+    "load",
     "value_and_grad",
 ]

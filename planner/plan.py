@@ -9,6 +9,8 @@ import jax
 from ir.printer import format_graph
 from planner.check import check_against_jax
 from planner.errors import PlanError
+from planner.files.archive import Folder
+from planner.files.plan_file import save_plan
 from planner.parts import as_part, part_of
 from planner.pipeline import Program
 from planner.report.explain import explain
@@ -32,7 +34,7 @@ class Plan:
     ) -> None:
         """`shapes` is `(params, *args)` without data; `replan` plans the job for other types."""
         self.runner = Runner(program)
-        self._program, self._shapes, self._replan = program, shapes, replan
+        self._program, self.shapes, self._replan = program, shapes, replan
         self._has_unwanted = "prune" in program.switches.disabled
         self._jitted = jax.jit(self._planned_step)
         self._keywords = {"captured": self.runner.captured} if self.runner.captured else {}
@@ -71,8 +73,8 @@ class Plan:
         return avals
 
     def _tree_difference(self, params: Any, args: tuple[Any, ...]) -> str:
-        if len(args) != len(self._shapes) - 1:
-            count = len(self._shapes) - 1
+        if len(args) != len(self.shapes) - 1:
+            count = len(self.shapes) - 1
             return f"The plan takes {count} arguments after params, but the call has {len(args)}."
         model, names = self._program.model, call_names(params, args)
         missing = sorted(set(model.input_names) - set(names))
@@ -88,12 +90,17 @@ class Plan:
         """`params` in the shape of `grads`, for `optimizer.init` and `optimizer.update`."""
         leaves, structure = jax.tree.flatten(params)
         if structure != self._program.model.call_tree.children()[0]:
-            raise PlanError(f"{self._tree_difference(params, self._shapes[1:])} {_REPLAN}")
+            raise PlanError(f"{self._tree_difference(params, self.shapes[1:])} {_REPLAN}")
         trained = self._program.trained
         return structure.unflatten(
             as_part(part_of(leaf, trained[value]), trained[value]) if value in trained else None
             for value, leaf in zip(self._program.model.paths, leaves, strict=True)
         )
+
+    def save(self, folder: Folder, params: Any) -> None:
+        """Writes the program and `params` for `planner.load`, which needs no source code."""
+        self._check_signature(params, self.shapes[1:])
+        save_plan(folder, self, params)
 
     def check(self, params: Any, *args: Any) -> dict[str, float]:
         """Compares with plain `jax.grad`, and raises naming the worst leaf if they differ.
@@ -108,7 +115,7 @@ class Plan:
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
-        return self._jitted.lower(*self._shapes, **self._keywords).compile()
+        return self._jitted.lower(*self.shapes, **self._keywords).compile()
 
     @functools.cached_property
     def graph(self) -> Layers:

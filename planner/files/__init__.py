@@ -1,0 +1,1 @@
+"""Files that hold no code, and that a failed save leaves whole."""

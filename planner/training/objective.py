@@ -1,0 +1,178 @@
+"""A loss function as the trainer calls it, with one plan for each selection and signature."""
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from ir import compat
+from planner.api import Options, make_plan
+from planner.errors import PlanError, warn
+from planner.layer_graph import LayerGraph
+from planner.parts import Slice
+from planner.plan import Plan
+from planner.switches import raw_switches
+from planner.target import target_for
+from planner.training.regions import Parts
+from planner.trees import call_types, leaf_paths, param_paths
+
+# A short last batch, or a few sizes of micro-batch, is no cause for a warning.
+_SHAPES_BEFORE_WARNING = 6
+
+
+class Outcome(NamedTuple):
+    result: Any  # the loss, or `(loss, aux)`
+    loss: Any
+    state: Any
+    grads: dict[int, Any]
+    unwanted: Any  # An unpruned program must return these, or XLA would not compute them.
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A plan, and how to call it. `keywords` are those of `state` and `key` that the loss takes."""
+
+    plan: Plan
+    parts: Parts
+    keywords: tuple[str, ...]
+    has_aux: bool
+    keeps_state_types: bool
+
+    @property
+    def arg_shapes(self) -> tuple[Any, ...]:
+        return self.plan.shapes[2 if self.keywords else 1 :]
+
+    def run(self, captured: Any, params: Any, state: Any, key: Any, args: Any) -> Outcome:
+        (value, grads), unwanted = self.plan.runner.run(
+            captured, params, _plan_args(self.keywords, state, key, args)
+        )
+        entries = jax.tree.structure(params).flatten_up_to(grads)
+        grads = {
+            k: entries[k].value if isinstance(entries[k], Slice) else entries[k]
+            for k, _ in self.parts
+        }
+        loss, aux = value if self.has_aux or "state" in self.keywords else (value, None)
+        if "state" in self.keywords:
+            state, aux = aux if self.has_aux else (aux, None)
+        return Outcome((loss, aux) if self.has_aux else loss, loss, state, grads, unwanted)
+
+
+class Objective:
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        keywords: tuple[str, ...],
+        has_aux: bool,
+        memory_budget: int | None,
+    ) -> None:
+        _check_callable(loss_fn, keywords)
+        self.loss_fn = loss_fn
+        self._keywords, self._has_aux, self._memory_budget = keywords, has_aux, memory_budget
+        self._jobs: dict[Hashable, Job] = {}
+        self._shapes: dict[Parts, set[Hashable]] = {}
+        self._has_explained = False
+        self._warned: set[str] = set()
+
+    def job(self, selection: Parts, params: Any, state: Any, key: Any, args: Any) -> Job:
+        """Plans unless it has before. Only types and shardings are read from the arrays."""
+        call = _plan_args(self._keywords, state, key, args)
+        leaves, structure = jax.tree.flatten((params, call))
+        types = tuple(call_types(params, call))
+        settings = raw_switches(), compat.trace_settings(), target_for(leaves)
+        signature = selection, structure, types, settings, self._wiring()
+        if signature not in self._jobs:
+            self._explain_replanning(selection, args)
+            self._jobs[signature] = self._plan(selection, params, call, state)
+        return self._jobs[signature]
+
+    def _wiring(self) -> Hashable:
+        """What a graph computes, which unlike its revision stays as layers freeze and thaw."""
+        if not isinstance(graph := self.loss_fn, LayerGraph):
+            return None
+        outputs, tree = jax.tree.flatten(graph._output)
+        return len(graph._inputs), len(graph._layers), tuple(outputs), tree
+
+    def _plan(self, selection: Parts, params: Any, call: tuple[Any, ...], state: Any) -> Job:
+        has_state = "state" in self._keywords
+        trainable = _as_trainable(selection, param_paths(params))
+        options = Options(
+            trainable=trainable,
+            has_aux=self._has_aux or has_state,
+            memory_budget=self._memory_budget,
+        )
+        loss_fn = self._with_keywords if self._keywords else self.loss_fn
+        plan = make_plan(loss_fn, params, call, options, self._warned)
+        model, trained = plan.runner.program.model, plan.runner.program.trained
+        parts = tuple((k, trained[v]) for k, v in enumerate(model.paths) if v in trained)
+        pairs = zip(jax.tree.leaves(state), model.graph.outputs[1:], strict=False)
+        keeps_types = all(old.dtype == new.dtype for old, new in pairs)
+        return Job(plan, parts, self._keywords, self._has_aux, keeps_types)
+
+    def _with_keywords(self, params: Any, keywords: dict[str, Any], *args: Any) -> Any:
+        state = jax.tree.map(lambda leaf: leaf, keywords.get("state"))  # The loss may edit its own.
+        output = self.loss_fn(params, *args, **keywords)
+        if "state" in keywords:
+            _check_new_state(output, state, self._has_aux)
+        return output
+
+    def _explain_replanning(self, selection: Parts, args: Any) -> None:
+        shapes = self._shapes.setdefault(selection, set())
+        shapes.add(latest := tuple(aval.shape for aval in call_types((), args)))
+        if len(shapes) >= _SHAPES_BEFORE_WARNING and not self._has_explained:
+            self._has_explained = True
+            warn(
+                f"The trainer has had to replan and compile for {len(shapes)} different shapes of "
+                f"its arguments, the latest being {', '.join(map(str, latest[:8]))}. A plan has "
+                "fixed shapes: pad batches to one size, or to a few."
+            )
+
+
+def _plan_args(keywords: Sequence[str], state: Any, key: Any, args: Any) -> tuple[Any, ...]:
+    values = {"state": state, "key": key}
+    return ({name: values[name] for name in keywords}, *args) if keywords else tuple(args)
+
+
+def _as_trainable(selection: Parts, paths: Sequence[str]) -> Any:
+    chosen = {paths[k]: True if region is None else region for k, region in selection}
+    if all(choice is True for choice in chosen.values()):
+        return lambda path, _: path in chosen
+    return {path: chosen.get(path, False) for path in paths}
+
+
+def _check_callable(loss_fn: Any, keywords: Sequence[str]) -> None:
+    if not callable(loss_fn):
+        raise PlanError(f"loss_fn is a {type(loss_fn).__name__}. Give a function or a LayerGraph.")
+    try:
+        signature = inspect.signature(loss_fn, follow_wrapped=False)
+    except ValueError:  # A built-in may have none.
+        return
+    for name in keywords:
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            raise PlanError(
+                f"The trainer was given {name}=, but loss_fn takes no keyword {name!r}. "
+                f"Write it as loss_fn(params, *args, {name}), or leave {name}= out."
+            ) from None
+
+
+def _check_new_state(output: Any, state: Any, has_aux: bool) -> None:
+    for position in (1, 0) if has_aux else (1,):
+        if not isinstance(output, tuple | list) or len(output) != 2:
+            form = "(loss, (new_state, aux))" if has_aux else "(loss, new_state)"
+            raise PlanError(f"With state= and has_aux={has_aux}, loss_fn must return {form}.")
+        output = output[position]
+    if jax.tree.structure(output) != jax.tree.structure(state):
+        raise PlanError(
+            f"loss_fn returns a new state of the form {str(jax.tree.structure(output))[:300]}, "
+            f"but was given {str(jax.tree.structure(state))[:300]}. Return the same tree."
+        )
+    leaves = zip(leaf_paths(state), jax.tree.leaves(state), jax.tree.leaves(output), strict=True)
+    for path, old, new in leaves:
+        if getattr(new, "shape", ()) != old.shape:
+            raise PlanError(
+                f"loss_fn changes the shape of state/{path} from {old.shape} to "
+                f"{getattr(new, 'shape', ())}. Start it at the shape that it keeps."
+            )

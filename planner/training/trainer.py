@@ -1,0 +1,397 @@
+"""Trains the selected parameters with an Optax optimizer, and leaves the rest alone."""
+
+import math
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ir import compat
+from planner.errors import PlanError
+from planner.files.names import some_names
+from planner.layer_graph import LayerGraph
+from planner.parts import Index, as_part
+from planner.plan import Plan
+from planner.selection import select
+from planner.sizes import parse_budget
+from planner.switches import raw_switches
+from planner.training import gradients
+from planner.training.arrays import on_device, without_weak_type
+from planner.training.base import Base
+from planner.training.batches import Position, source_of
+from planner.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from planner.training.interrupts import uninterrupted
+from planner.training.objective import Job, Objective
+from planner.training.optimizer import Optimizer
+from planner.training.programs import IS_FINITE, Programs
+from planner.training.progress import History, progress_bar
+from planner.training.regions import Parts
+from planner.training.snapshot import Snapshot
+from planner.training.stride import Stride
+from planner.trees import param_paths
+
+
+class NonFiniteError(PlanError):
+    """A loss or a gradient was NaN or infinite. The trainer is as it was before the call."""
+
+
+class Trainer:
+    """`loss_fn(params, *args)` also gets `state` and a fresh `key` as keywords, if they are given.
+
+    With `state`, it returns `(loss, new_state)`, or `(loss, (new_state, aux))` with `has_aux`.
+    `check_finite=False` lets NaNs through to the optimizer, and lets steps run ahead of the host.
+    """
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        params: Any,
+        optimizer: Any,
+        *,
+        trainable: Any = None,
+        has_aux: bool = False,
+        state: Any = None,
+        key: Any = None,
+        mesh: Any = None,
+        memory_budget: int | str | None = None,
+        check_finite: bool = True,
+    ) -> None:
+        if mesh is not None:
+            raise PlanError("Trainer cannot spread training over a mesh. Leave mesh=None.")
+        self._paths = param_paths(params)
+        leaves, self._structure = jax.tree.flatten(on_device(params, "params"))
+        self._base = Base(self._paths, jax.tree.leaves(params), leaves)
+        self._optimizer = Optimizer(optimizer, self._structure.unflatten(leaves))
+        self._programs = Programs(self._structure, check_finite)
+        self._has_aux, self._check_finite = has_aux, check_finite
+        keywords = tuple(name for name, x in (("state", state), ("key", key)) if x is not None)
+        self._objective_options = keywords, has_aux, parse_budget(memory_budget)
+        self._objectives: list[Objective] = []
+        self._latest_args: dict[Objective, Any] = {}
+        self._job: Job | None = None
+        self._is_placed = jax.device_count() > 1 or jax.default_backend() != "cpu"
+        self._lent = set(map(id, leaves))  # Arrays that others may hold are never donated.
+        state = jax.tree.map(without_weak_type, on_device(state, "state"))
+        self._current: Snapshot | Stride = Snapshot(leaves, state, _checked_key(key))
+        self._position, self._history = Position(), History()
+        self._objective = self._objective_of(loss_fn)
+        self._graph: LayerGraph | None = None
+        # The graph's revision, and its frozen flags if they are what selects.
+        self._graph_seen: tuple[int, dict[str, bool] | None] = 0, None
+        self.set_trainable(trainable)
+        self._optimizer.rule(self._selection)  # An optimizer that cannot run is refused now.
+
+    @property
+    def params(self) -> Any:
+        """The parameters as they are now. Later steps do not touch the arrays returned."""
+        now = self._settle()
+        self._lent.update(map(id, now.leaves))
+        return self._structure.unflatten(self._base.as_given(now))
+
+    @property
+    def state(self) -> Any:
+        return jax.tree.map(lambda leaf: leaf, self._peek().state)
+
+    @property
+    def opt_state(self) -> Any:
+        """A pytree of arrays. A leaf's entries appear with its first update."""
+        tree = self._settle().optimizer.as_tree(self._paths)
+        self._lent.update(map(id, jax.tree.leaves(tree)))
+        return tree
+
+    @property
+    def grads(self) -> Any:
+        """The mean gradient gathered so far, or None if none is held."""
+        self._follow_graph()
+        held = self._peek().gradients
+        entries = {k: as_part(pending.mean, pending.region) for k, pending in held.items()}
+        return (
+            self._structure.unflatten(map(entries.get, range(len(self._paths)))) if held else None
+        )
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan for this selection and the latest arguments, or None before there are any."""
+        self._follow_graph()
+        if self._job is None and self._objective in self._latest_args:
+            self._job = self._plan_for(self._peek(), self._latest_args[self._objective])
+        return self._job and self._job.plan
+
+    @property
+    def step_count(self) -> int:
+        """The number of updates so far."""
+        current = self._current
+        return current.step_count() if isinstance(current, Stride) else current.steps
+
+    @property
+    def history(self) -> dict[str, NDArray[Any]]:
+        """What the latest `fit` recorded, even if it was stopped."""
+        return self._history.arrays()
+
+    def step(self, *args: Any) -> Any:
+        """`backward` then `update`, in one compiled program. Returns the loss, or `(loss, aux)`."""
+        if self._graph is not None:
+            self._follow_graph()
+        stride, signature = self._current, self._signature(args)
+        if type(stride) is not Stride or (known := stride.steps.get(signature)) is None:
+            return self._first_step(signature, args)
+        program, fixed, self._job = known
+        return self._checked(stride.advance(program, fixed, args), self._job)
+
+    def backward(self, *args: Any, weight: float = 1.0) -> Any:
+        """Adds this batch's gradient to a weighted mean. With weight 0, it changes nothing."""
+        weight = _checked_weight(weight)
+        self._follow_graph()
+        now = self._settle()
+        job = self._job_for(now, args)
+        outcome, finite = self._programs.backward(job)(
+            job.plan.runner.captured, now.leaves, now.state, now.key, np.uint32(now.draws), args
+        )
+        if weight:
+            if self._check_finite and not (flags := np.asarray(finite))[0]:
+                raise self._non_finite(job, outcome.loss, flags[1:])
+            held = gradients.accumulated(
+                now.gradients, outcome.grads, dict(job.parts), weight, now.leaves
+            )
+            self._current = replace(now, gradients=held, state=outcome.state, draws=now.draws + 1)
+        return outcome.result
+
+    def update(self) -> None:
+        """Applies the held gradient and clears it. With none held, it does nothing."""
+        self._follow_graph()
+        if held := self._peek().gradients:
+            stride = self._stride(tuple((k, held[k].region) for k in sorted(held)))
+            means = {k: pending.mean for k, pending in held.items()}
+            with uninterrupted():
+                stride.advance(self._programs.update(stride.layout), means)
+                self._settle()  # This lets go of the gradients.
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Frees the held gradients, or else zeroes them, so that the next update is a real one."""
+        if held := self._peek().gradients:
+            cleared = {} if set_to_none else gradients.zeroed(held)
+            self._current = replace(self._settle(), gradients=cleared)
+
+    def set_trainable(self, selection: Any, *, loss_fn: Callable[..., Any] | None = None) -> None:
+        """Changes what trains, and with `loss_fn` what it trains on. Earlier plans are reused."""
+        objective = self._objective if loss_fn is None else self._objective_of(loss_fn)
+        graph = objective.loss_fn if isinstance(objective.loss_fn, LayerGraph) else None
+        params = self._structure.unflatten(self._peek().leaves)
+        trainable, flags = selection, None
+        if selection is None and graph is not None:
+            flags = graph.selection()
+            trainable = {name: flags.get(name, True) for name in params}
+        choices = enumerate(select(trainable, params))
+        parts = tuple((k, part if isinstance(part, Index) else None) for k, part in choices if part)
+        if not parts:
+            raise PlanError(
+                "Nothing is trainable, so there is no gradient source: the selection leaves no "
+                "floating-point parameter. Unfreeze or select at least one."
+            )
+        with uninterrupted():
+            self._select(parts, self._settle())
+            self._objective, self._graph = objective, graph
+            self._graph_seen = graph.revision if graph else 0, flags
+
+    def set_hyperparams(self, **values: float) -> None:
+        """Changes numbers that `optax.inject_hyperparams` holds, without compiling again."""
+        now = self._settle()
+        optimizer = now.optimizer.with_hyperparams(self._optimizer.rule(self._selection), values)
+        self._current = replace(now, optimizer=optimizer)
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        batch_size: int = 32,
+        epochs: int = 1,
+        seed: int = 0,
+        cache: bool = True,
+        resume: bool = True,
+        progress: bool | None = None,
+    ) -> dict[str, NDArray[Any]]:
+        """Trains on a tuple of arrays, shuffled each epoch, or on an iterable of batches.
+
+        Returns the loss, and each scalar of a dict `aux`, by step. A call that was stopped goes
+        on where it stopped when it is made again, unless `resume` is false. `cache` has no effect
+        on results.
+        """
+        source = source_of(data, batch_size, epochs, seed)
+        start = self._position.resumed(source.identity, int(seed), int(epochs), resume)
+        self._position, self._history = start, History()
+        total = source.length and source.length * (start.end_epoch - start.epoch)
+        with progress_bar(total, start.batch, progress) as bar:
+            for epoch in range(start.epoch, start.end_epoch):
+                for batch in source.batches(epoch, self._position.batch):
+                    with uninterrupted():
+                        result = self.step(*batch)
+                        loss, aux = result if self._has_aux else (result, None)
+                        self._history.record(loss, aux)
+                        self._position = replace(self._position, batch=self._position.batch + 1)
+                    if not bar.disable:
+                        bar.set_postfix(loss=f"{float(loss):.4g}", refresh=False)
+                        bar.update()
+                self._position = replace(start, epoch=epoch + 1, batch=0)
+        return self.history
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes what training has changed. An earlier checkpoint there is replaced at once."""
+        self._follow_graph()
+        checkpoint = Checkpoint(self._settle(), self._selection, self._position)
+        write_checkpoint(folder, checkpoint, self._base, self._optimizer)
+
+    def restore(self, folder: str | os.PathLike[str]) -> None:
+        """Takes up a checkpoint of this model and optimizer, or raises and changes nothing."""
+        self._follow_graph()
+        saved = read_checkpoint(folder, self._settle(), self._base, self._optimizer)
+        with uninterrupted():
+            self._select(saved.selection, saved.snapshot)
+            self._position = saved.position
+
+    def __repr__(self) -> str:
+        trained = f"{len(self._selection)} of {len(self._paths)} leaves trainable"
+        return f"Trainer({trained}, {self.step_count} steps)"
+
+    def _peek(self) -> Snapshot:
+        """The present. The next step may donate its weights and moments."""
+        current = self._current
+        return current.snapshot() if isinstance(current, Stride) else current
+
+    def _settle(self) -> Snapshot:
+        """The present, with the stride ended, so that arrays can be lent or replaced."""
+        self._current = now = self._peek()
+        return now
+
+    def _select(self, parts: Parts, now: Snapshot) -> None:
+        regions = dict(parts)
+        leaves = [without_weak_type(x) if k in regions else x for k, x in enumerate(now.leaves)]
+        self._lent.update(id(x) for x, old in zip(leaves, now.leaves, strict=True) if x is not old)
+        held = gradients.restricted(now.gradients, regions, leaves)
+        self._current = replace(now, leaves=leaves, gradients=held)
+        if self._job is not None:
+            self._latest_args[self._objective] = self._job.arg_shapes
+        self._selection, self._job = parts, None
+
+    def _objective_of(self, loss_fn: Callable[..., Any]) -> Objective:
+        for objective in self._objectives:
+            if objective.loss_fn == loss_fn:
+                return objective
+        self._objectives.append(Objective(loss_fn, *self._objective_options))
+        return self._objectives[-1]
+
+    def _follow_graph(self) -> None:
+        """Takes up what has happened to a `LayerGraph` since the last call."""
+        graph, (revision, flags) = self._graph, self._graph_seen
+        if graph is None or graph.revision == revision:
+            return
+        if flags is not None and graph.selection() != flags:
+            self.set_trainable(None)
+        else:
+            self._select(self._selection, self._settle())
+            self._graph_seen = graph.revision, flags
+
+    def _signature(self, args: tuple[Any, ...]) -> Hashable:
+        """Tells calls apart at least as finely as plans do, and is quick to make."""
+        leaves, structure = jax.tree_util.tree_flatten(args)
+        types = [
+            getattr(leaf, "aval", None)
+            or (getattr(leaf, "shape", ()), getattr(leaf, "dtype", None))
+            for leaf in leaves
+        ]
+        places = [getattr(leaf, "sharding", None) for leaf in leaves] if self._is_placed else ()
+        return (
+            structure,
+            raw_switches(),
+            compat.trace_settings(),
+            *map(type, leaves),
+            *types,
+            *places,
+        )
+
+    def _first_step(self, signature: Hashable, args: tuple[Any, ...]) -> Any:
+        now = self._peek()
+        if now.gradients:
+            result = self.backward(*args)
+            self.update()
+            return result
+        job = self._job_for(now, args)
+        stride = self._stride(job.parts)
+        del now  # It may hold the arrays that the stride has copied.
+        program, fixed = self._programs.step(job, stride.layout), stride.fixed_arguments(job)
+        with uninterrupted():  # On a program's first call, Python runs after the donation.
+            outputs = stride.advance(program, fixed, args)
+        if job.keeps_state_types:
+            stride.steps[signature] = program, fixed, job
+        return self._checked(outputs, job)
+
+    def _job_for(self, now: Snapshot, args: tuple[Any, ...]) -> Job:
+        leaves = jax.tree.leaves(args)
+        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
+            raise PlanError(
+                "A trainer needs arguments with values, and compiles its own steps, so it cannot "
+                "be called under jit, vmap or scan. Use planner.value_and_grad there."
+            )
+        self._job = job = self._plan_for(now, args)
+        return job
+
+    def _plan_for(self, now: Snapshot, args: tuple[Any, ...]) -> Job:
+        params = self._structure.unflatten(now.leaves)
+        return self._objective.job(self._selection, params, now.state, now.key, args)
+
+    def _stride(self, parts: Parts) -> Stride:
+        if isinstance(self._current, Stride) and self._current.parts == parts:
+            return self._current
+        now = self._settle()
+        state = now.optimizer.activated(self._optimizer, parts, now.leaves, self._paths)
+        self._base.remember(now, parts)
+        self._current = Stride(
+            replace(now, optimizer=state), self._optimizer.rule(parts), self._lent
+        )
+        # Only arrays at rest can still be lent; the ids of others will be reused.
+        self._lent &= self._current.resting_ids()
+        return self._current
+
+    def _checked(self, outputs: Any, job: Job) -> Any:
+        _, small, result, _ = outputs
+        if self._check_finite and not (tally := np.asarray(small[0]))[IS_FINITE]:
+            loss = result[0] if self._has_aux else result
+            raise self._non_finite(job, loss, tally[IS_FINITE + 1 :])
+        return result
+
+    def _non_finite(
+        self, job: Job, loss: Any, is_finite: Sequence[Any] | NDArray[Any]
+    ) -> PlanError:
+        pairs = zip(job.parts, is_finite, strict=True)
+        names = some_names([self._paths[k] for (k, _), flag in pairs if not flag])
+        found = (
+            f"the gradient of {names} is not finite" if names else "a non-finite loss cannot train"
+        )
+        steps = self.step_count
+        return NonFiniteError(
+            f"Stopped at step {steps + 1} (after {steps} good ones): the loss is "
+            f"{float(loss):.6g}, and {found}. The weights and all state are as they were before "
+            "it. Look at this batch, or lower the learning rate."
+        )
+
+
+def _checked_key(key: Any) -> Any:
+    try:
+        key = on_device(key, "key")
+        if key is not None:
+            jax.eval_shape(jax.random.fold_in, key, 0)
+    except (TypeError, ValueError) as error:
+        raise PlanError(f"key must be one key, such as jax.random.key(0): {error}") from None
+    return key
+
+
+def _checked_weight(weight: Any) -> float:
+    try:
+        if not isinstance(weight, str) and 0 <= float(weight) < math.inf:
+            return float(weight)
+    except (TypeError, ValueError):
+        pass
+    raise PlanError(f"weight must be one finite number, zero or more, not {weight!r}.")
