@@ -192,13 +192,15 @@ def test_other_uses_of_repeats(function):
 
 
 def test_a_channels_first_model_is_transposed_only_at_its_ends():
-    def model(image, kernel, bias):
+    kernel = draw(9, 9, 3, 3)
+
+    def model(image, bias):
         for _ in range(2):
             hidden = jax.nn.relu(convolve(image, kernel, first=True) + bias[:, None, None])
             image = pool(hidden + image, stride=1, axes=(2, 3))
         return image.sum(axis=(2, 3))
 
-    graph = lowered(model, draw(2, 9, 5, 6), draw(9, 9, 3, 3), draw(9))
+    graph = lowered(model, draw(2, 9, 5, 6), draw(9))
     moved = {
         op.inputs[0] for op in graph.ops if op.name == "transpose" and op.inputs[0].size == 540
     }

@@ -84,7 +84,6 @@ def swap_channels(kernel: jax.Array, groups: int) -> jax.Array:
 
 def kernel_gradient(image: jax.Array, cotangent: jax.Array, conv: Convolution) -> jax.Array:
     """The transpose of `correlate` on the same image."""
-    positions = range(image.ndim - 1)
     inputs = image.shape[-1] // conv.groups
     shape = (*(slide.taps for slide in conv.slides), inputs, cotangent.shape[-1])
     if conv.groups == 1:
@@ -93,14 +92,12 @@ def kernel_gradient(image: jax.Array, cotangent: jax.Array, conv: Convolution) -
         rows = sliding.patches(image, conv.slides)
         return _multiply(_as_matrix(rows), 0, _as_matrix(cotangent), 0, conv).reshape(shape)
     if inputs == 1:
-        taps = sliding.read_taps(_repeat_channels(image, shape[-1]), conv.slides)
-        return jnp.stack([lax.reduce_sum(tap * cotangent, positions) for tap in taps]).reshape(
-            shape
-        )
+        return _kernel_gradient_depthwise(image, cotangent, conv).reshape(shape)
+    positions = tuple(range(image.ndim - 1))
     rows = sliding.patches(image, conv.slides)
     rows = rows.reshape(*rows.shape[:-1], -1, conv.groups, inputs)
     cotangent = cotangent.reshape(*cotangent.shape[:-1], conv.groups, -1)
-    axes = (tuple(positions), tuple(positions)), ((rows.ndim - 2,), (cotangent.ndim - 2,))
+    axes = (positions, positions), ((rows.ndim - 2,), (cotangent.ndim - 2,))
     by_group = lax.dot_general(rows, cotangent, axes, conv.precision)
     return by_group.transpose(1, 2, 0, 3).reshape(shape)
 
@@ -173,6 +170,20 @@ def _correlate_depthwise(image: jax.Array, kernel: jax.Array, conv: Convolution)
     taps = sliding.read_taps(_repeat_channels(image, channels), conv.slides)
     weights = kernel.reshape(-1, *[1] * (image.ndim - 2), channels)
     return sliding.total([tap * lax.slice_in_dim(weights, k, k + 1) for k, tap in enumerate(taps)])
+
+
+def _kernel_gradient_depthwise(
+    image: jax.Array, cotangent: jax.Array, conv: Convolution
+) -> jax.Array:
+    """XLA fuses the taps into one reduction of many operands; separate sums would store each."""
+    taps = sliding.read_taps(_repeat_channels(image, cotangent.shape[-1]), conv.slides)
+    zeros = [np.zeros((), image.dtype)] * len(taps)
+    sums = lax.reduce([tap * cotangent for tap in taps], zeros, _add_each, dimensions=[1])
+    return jnp.stack(sums, axis=-2).sum(axis=range(image.ndim - 2))
+
+
+def _add_each(left: list[jax.Array], right: list[jax.Array]) -> list[jax.Array]:
+    return list(map(lax.add, left, right))
 
 
 def _cut_taps(array: jax.Array, first_axis: int, taps: Sequence[range]) -> jax.Array:
