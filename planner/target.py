@@ -39,7 +39,7 @@ class Target:
 
     def score(self, seconds: float, peak_bytes: int) -> float:
         """Lower is better."""
-        return float(seconds * max(peak_bytes, self.free_bytes) ** self.memory_exponent)
+        return float(seconds * max(peak_bytes, self.free_bytes, 1) ** self.memory_exponent)
 
 
 def target_for(leaves: Sequence[Any]) -> Target:

@@ -19,6 +19,7 @@ from planner import cost
 from planner.target import Target
 
 _SOURCE, _SINK = "forward", "backward"
+_WIDEST_SHARE = 6  # a checkpoint is at most one part in this many of the stretch before it
 _REPEATABLE = primitives.CHEAP | primitives.PRODUCTS | primitives.CUMULATIVE
 
 
@@ -72,12 +73,16 @@ def _checkpoints(forward: Sequence[Op], ambient: set[Value]) -> set[Value]:
     stretch = math.sqrt(float(totals[-1]) * float(np.percentile(alive, 10))) / 2
     is_boundary = np.zeros(len(forward), int)
     position = 0
-    while True:
-        first, last = np.searchsorted(totals, totals[position] + np.array([0.5, 1.5]) * stretch)
-        first = max(first, position + 1)
-        if first >= len(forward):
+    while position + 1 < len(forward):
+        made_since = totals[position + 1 :] - totals[position]
+        is_narrow = (made_since >= stretch / 2) & (
+            alive[position + 1 :] * _WIDEST_SHARE <= made_since
+        )
+        if not is_narrow.any():
             break
-        position = first + int(np.argmin(alive[first : max(last, first) + 1]))
+        first = position + 1 + int(np.argmax(is_narrow))
+        last = max(int(np.searchsorted(totals, totals[first] + stretch)), first + 1)
+        position = first + int(np.argmin(alive[first:last]))
         is_boundary[position] = 1
     before = [0, *accumulate(is_boundary.tolist())]
     return {value for value, last in dies.items() if before[born[value]] != before[last]}

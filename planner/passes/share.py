@@ -25,7 +25,7 @@ from planner.passes.masks import MaskFinder, Masking, opened_softmax
 from planner.passes.pieces import Pieces, exact_links, with_size
 from planner.target import Target
 
-_MOST_ROW_BLOCKS = 5
+_MOST_ROW_BLOCKS = 4  # more would skip little more, and each is compiled apart
 _KERNELS_A_BLOCK = 30
 _FLOPS_A_SCORE = 1000  # two products forward and four backward, and the softmax
 
@@ -237,7 +237,7 @@ class _Rewriter:
         target, visible, size = self._target, masking.visible, op.outputs[0].size
         shared_edges = self._shared_rows(op.inputs[masking.scores], masking.row_axis)
         choices = []
-        for count in range(1, _MOST_ROW_BLOCKS + 1):
+        for count in range(1, _MOST_ROW_BLOCKS + bool(masking.softmax_shift)):
             even = (len(visible) * k // count for k in range(count + 1))
             edges = sorted({*even, *(shared_edges if masking.softmax_shift else ())})
             seen = [
