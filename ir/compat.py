@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax._src import config, core, sharding_impls, source_info_util
+from jax._src import config, core, named_sharding, source_info_util
 from jax._src.state.types import AbstractRef
 
 # The settings that a trace depends on (x64, matmul precision, mesh, named axes), hashable.
@@ -22,7 +22,7 @@ def is_reference(aval: Any) -> bool:
 
 
 def is_unspecified(sharding: Any) -> bool:
-    return isinstance(sharding, sharding_impls.UnspecifiedValue)
+    return isinstance(sharding, named_sharding.UnspecifiedValue)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -50,7 +50,7 @@ def is_leaked(data: Any) -> bool:
 
 
 def trace_ender() -> Callable[[], None]:
-    """A function that marks the running trace as ended, which `jax.make_jaxpr` does not do."""
+    """A function that marks the running trace as ended, which JAX does not always do."""
     return functools.partial(core.Trace.invalidate, core.trace_ctx.trace)
 
 

@@ -28,8 +28,8 @@ def _flows(op: Op) -> Iterator[tuple[Value, Value]]:
             yield operand, target
     for region in op.regions[:1] if op.name == "while" else op.regions:
         yield from zip(region.outputs, op.outputs, strict=True)
-        for operand, result in op.carried:
-            yield region.outputs[result], region.inputs[operand]
+        for position, result in op.carried:
+            yield region.outputs[result], region.inputs[position]
 
 
 def gradient_view(graph: Graph) -> "nx.DiGraph[Value]":

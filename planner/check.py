@@ -35,8 +35,8 @@ def check_against_jax(
 
     # Sums in another order keep about half the digits of the coarsest type in the model.
     floats = {v.dtype for op in model.graph.walk() for v in op.outputs if v.is_inexact}
-    epsilon = max(float(jnp.finfo(dtype).eps) for dtype in (*floats, loss.dtype))
-    tolerance = epsilon**0.5
+    limits = map(jnp.finfo, (*floats, loss.dtype))
+    tolerance = max(float(limit.eps) for limit in limits) ** 0.5
     # A gradient that is zero in theory is rounding noise on the scale of the others.
     least_scale = min(8 * tolerance, 0.05) * max(map(_largest, gradients))
     errors = {name: _error(got, want, least_scale) for name, (got, want) in pairs.items()}

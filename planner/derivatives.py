@@ -64,10 +64,13 @@ def _is_hashable(param: Any) -> bool:
 
 
 def _trace_vjp(op: Op, active: Mask, seeded: Mask) -> Graph:
+    enders = []
+
     def both_ways(*arrays: Any) -> list[Any]:
         operands, seeds = arrays[: len(op.inputs)], arrays[len(op.inputs) :]
 
         def forward(*varied: Any) -> tuple[list[Any], list[Any]]:
+            enders.append(compat.trace_ender())
             results = run_op(op, {}, merge(operands, active, varied))
             return list(compress(results, seeded)), results
 
@@ -77,6 +80,7 @@ def _trace_vjp(op: Op, active: Mask, seeded: Mask) -> Graph:
 
     seed_types = [value.aval.to_ct_aval() for value in compress(op.outputs, seeded)]
     joint = from_function(both_ways, [*(value.aval for value in op.inputs), *seed_types])
+    enders.pop()()
     if any(compat.is_leaked(constant.data) for constant in joint.constants()):
         raise jax.errors.UnexpectedTracerError(
             "A custom derivative rule closes over a traced value. Pass it as an argument."

@@ -45,7 +45,7 @@ def trace(loss_fn: Callable[..., Any], params: Any, args: tuple[Any, ...], has_a
         params, args = call_tree.unflatten(leaves)
         outputs, tree = jax.tree.flatten(_checked_output(loss_fn(params, *args), has_aux))
         output_trees.append(tree)
-        return outputs
+        return list(outputs)
 
     def bounded(*leaves: Any) -> list[Any]:
         enders.append(compat.trace_ender())

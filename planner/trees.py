@@ -11,7 +11,7 @@ from planner.errors import PlanError
 
 
 def path_of(keys: Any) -> str:
-    return jax.tree_util.keystr(keys, simple=True, separator="/")
+    return str(jax.tree_util.keystr(keys, simple=True, separator="/"))
 
 
 def leaf_paths(tree: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -83,16 +84,23 @@ for _name in ("and", "or", "xor"):
     case(_name, getattr(lax, f"bitwise_{_name}"), ints(3, 4), ints(1, 4))
 for _name in ("eq_to", "le_to", "lt_to"):
     case(_name, getattr(lax, f"{_name}_p").bind, X, ROW)
-case("stage", lambda: lax.stage(X))
 case("not", lax.bitwise_not, ints(3, 4))
 case("add_any", ad.add_jaxvals, X, floats(3, 4))
 case("copy", jnp.copy, X)
 case("name", lambda x: checkpoint_name(x, "kept"), X)
 case("threefry2x32", extend_random.threefry2x32_p.bind, *ints(4, 3, 4, dtype=np.uint32))
 
+
+def _sum_and_product(a, b):
+    return a[0] + b[0], a[1] * b[1]
+
+
 lax_cases("reduce_max reduce_min reduce_prod reduce_sum", CUBE, axes=(1,))
 lax_cases("reduce_sum", CUBE, axes=(0, 2))
 lax_cases("reduce_and reduce_or reduce_xor", ints(4, 3, 6), axes=(1,))
+case(
+    "reduce", lambda *xs: lax.reduce(xs, (0.0, 1.0), _sum_and_product, (1,)), CUBE, floats(4, 3, 6)
+)
 lax_cases("argmax argmin", CUBE, axis=1, index_dtype=np.int32)
 lax_cases("cumlogsumexp cummax cummin cumprod cumsum", CUBE, axis=1)
 lax_cases("cumsum", CUBE, axis=2, reverse=True)
@@ -174,6 +182,12 @@ def run(op, operands):
 
 def ops_with_operands(name):
     """Each op of that name in its cases, with the arrays that it reads."""
+    if name == "stage":  # JAX drops it as it traces, so no call contains it.
+        yield from (
+            (replace(op, primitive=lax.stage_p), xs) for op, xs in ops_with_operands("copy")
+        )
+        return
+    assert name in CASES, "an entry of the axis table needs a case here"
     for function, args in CASES[name]:
         leaves, tree = jax.tree.flatten(args)
 
@@ -266,7 +280,6 @@ def check_zero_group(op, operands, link, group):
 def test_an_op_on_a_piece_gives_that_piece_of_the_op(name):
     if name in NEWER.split() and not hasattr(lax, f"{name}_p"):
         pytest.skip("this version of JAX has no such primitive")
-    assert name in CASES, "an entry of the axis table needs a case here"
     for op, operands in ops_with_operands(name):
         links = axes.links(op)
         assert links

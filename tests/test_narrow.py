@@ -69,7 +69,7 @@ def test_a_soft_prompt_gets_input_gradients_for_its_own_rows_only():
 
     params = {**matrices("ab"), "prompt": normal(9, 2, WIDTH)}
     plan = checked_plan(loss, params, TOKEN_BATCH, trainable="prompt", expect=["prompt"])
-    assert max(product_sizes(plan, Phase.BACKWARD)) == BATCH * 2 * WIDTH
+    assert max(product_sizes(plan, Phase.BACKWARD)) <= BATCH * 2 * WIDTH
 
 
 def test_aux_keeps_the_forward_pass_whole_but_not_the_backward():

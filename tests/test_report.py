@@ -97,6 +97,16 @@ def test_a_stacked_layer_that_trains_in_part_is_trainable():
     assert plan.graph["stack"].role == "trainable"
 
 
+def test_roles_do_not_move_with_the_work_that_a_pass_moves():
+    def loss(p, x):
+        prompt = jnp.broadcast_to(p["prompt"], (BATCH, 2, WIDTH))
+        return jnp.sum(jnp.tanh(jnp.concatenate([prompt, x[:, None]], 1) @ p["a"]) @ p["b"])
+
+    params = {**matrices("ab"), "prompt": normal(9, 2, WIDTH)}
+    plan = planner.compile(loss, params, batch(), trainable="prompt")
+    assert [layer.role for layer in plan.graph.values()] == ["trainable", "frozen", "frozen"]
+
+
 def test_the_program_shows_both_passes_by_layer():
     program = mlp_plan().program
     headings = re.findall(r"# (\w+): (\w+)", program)

@@ -1,7 +1,5 @@
 """`tile` runs a batch a few examples at a time, where that pays."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -84,15 +82,17 @@ def test_aux_comes_back_whole_and_in_order():
 
 
 def test_tiles_accumulate_in_float32():
-    params, x = {"w": jnp.eye(4, dtype=jnp.bfloat16)}, jnp.ones((2048, 4), jnp.bfloat16)
+    """Once a bfloat16 sum holds the first row's share, it would lose each later tile's."""
+    params = {"w": jnp.eye(4, dtype=jnp.bfloat16)}
+    x = jnp.ones((2048, 4), jnp.bfloat16).at[0].set(256)
 
     def loss(p, x):
         return jnp.sum(jnp.square(x @ p["w"]), dtype=jnp.float32)
 
-    with forcing(), mock.patch("planner.passes.tile.tile_sizes", return_value=[1]):
+    with forcing():
         plan = planner.compile(loss, params, x)
-    assert plan.report.tile_counts == [2048]  # In bfloat16, a sum of twos stops growing at 512.
-    assert plan(params, x)[1]["w"].tolist() == [[4096] * 4] * 4
+    assert max(plan.report.tile_counts) >= 16
+    assert jnp.all(plan(params, x)[1]["w"] == jnp.bfloat16(2 * (256**2 + 2047)))
 
 
 def test_a_large_batch_is_tiled_unasked_and_needs_less_memory():

@@ -65,13 +65,13 @@ def _about_layer(program: Program, layers: Layers, layer: Layer) -> str:
             f"{subject} is frozen, so it computes no weight gradient, but it passes the gradient "
             f"back to the trainable {_listed(trainable)}."
         )
-    return f"{subject} is skipped, with no backward work: {_why_skipped(program, layer)}."
+    return f"{subject} is skipped, with no backward work: {_why_skipped(program, layers, layer)}."
 
 
-def _why_skipped(program: Program, layer: Layer) -> str:
+def _why_skipped(program: Program, layers: Layers, layer: Layer) -> str:
     if refused := [op.name for op in program.joint.refused if op.origin.layer == layer.name]:
         return f"JAX cannot differentiate its {min(refused)}"
-    has_source = program.activity.has_source
+    has_source = layers.activity.has_source
     ops = [op for op in program.model.graph.ops if op.origin.layer == layer.name]
     is_fed = any(value in has_source for op in ops for value in (*op.inputs, *op.outputs))
     if is_fed or "prune" in program.switches.disabled:

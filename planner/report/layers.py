@@ -4,6 +4,7 @@ import enum
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from itertools import compress
 
 import networkx as nx
 
@@ -11,6 +12,8 @@ from ir import primitives
 from ir.graph import Graph, Phase, Value
 from ir.views import layer_view
 from planner.cost import count_flops
+from planner.derivatives import Derivatives
+from planner.passes.prune import Activity, prune
 from planner.pipeline import Program
 
 
@@ -41,13 +44,9 @@ class Layers(Mapping[str, Layer]):
             reads[op.origin.layer].update(
                 {model.paths[v]: None for v in op.inputs if v in model.paths}
             )
-        roles, trained = dict.fromkeys(self._view, Role.SKIPPED), set(program.trained)
-        for op in program.joint.differentiated:
-            active = program.activity.operands.get(op, ())
-            if any(on and value in trained for value, on in zip(op.inputs, active, strict=False)):
-                roles[op.origin.layer] = Role.TRAINABLE
-            elif roles[op.origin.layer] is Role.SKIPPED:
-                roles[op.origin.layer] = Role.FROZEN
+        # Passes move work between layers, so roles come from the model as it was written.
+        self.activity = prune(model.graph, list(program.selected), Derivatives())
+        roles = {**dict.fromkeys(self._view, Role.SKIPPED), **_roles(program, self.activity)}
         flops: Counter[tuple[str, bool]] = Counter()
         for op in program.untiled.ops:
             flops[op.origin.layer, op.origin.phase is Phase.FORWARD] += count_flops(op)
@@ -79,6 +78,17 @@ class Layers(Mapping[str, Layer]):
         view = self._view.copy()
         view.add_nodes_from((name, asdict(layer)) for name, layer in self.items())
         return view
+
+
+def _roles(program: Program, activity: Activity) -> dict[str, Role]:
+    """Of the layers that have backward work."""
+    active = [op for op in program.model.graph.ops if op in activity.operands]
+    working = program.joint.differentiated if "prune" in program.switches.disabled else active
+    roles = {op.origin.layer: Role.FROZEN for op in working}
+    for op in active:
+        if any(value in program.trained for value in compress(op.inputs, activity.operands[op])):
+            roles[op.origin.layer] = Role.TRAINABLE
+    return roles
 
 
 def kept_bytes(graph: Graph) -> Counter[str]:
