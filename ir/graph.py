@@ -39,6 +39,12 @@ class Value:
     def is_low_precision(self) -> bool:
         return self.dtype.itemsize < 4 and self.is_inexact
 
+    @property
+    def is_on_mesh(self) -> bool:
+        """Whether its type names mesh axes, as under explicit sharding or in `shard_map`."""
+        mesh = self.aval.sharding.mesh
+        return bool(mesh.explicit_axes or mesh.manual_axes)
+
     def resized(self, shape: Sequence[int]) -> "Value":
         """A new value of the same type and rank."""
         shape = tuple(shape)

@@ -11,7 +11,7 @@ from planner.pipeline import Program, make_program
 from planner.plan import Plan
 from planner.report.table import format_bytes
 
-# From speed alone to memory above all: `memory_exponent` and `bytes_worth_a_second`, or the default.
+# From speed alone to memory above all: (`memory_exponent`, `bytes_worth_a_second`) or the default.
 _PRESSURES = ((0.0, 4e10), None, (0.2, 4e9), (0.3, 1.5e9), (0.5, 5e8), (1.0, 1e8), (8.0, 1e6))
 # The estimate has been seen at up to this many times XLA's count.
 _LARGEST_OVERESTIMATE = 1.3

@@ -70,7 +70,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
 
     graph = record("trace", remove_dead_code(model.graph))
     # Under explicit sharding an op's parameters name layouts, which a rewrite would not keep.
-    is_rewritable = not any(map(_is_on_mesh, graph.inputs))
+    is_rewritable = not any(value.is_on_mesh for value in graph.inputs)
     if is_rewritable:
         parts = {v: index.box(v.shape) for v, index in selected.items() if index is not None}
         graph = run("simplify", simplify_indexing, graph)
@@ -100,7 +100,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     if is_rewritable:
         graph = run("tile", tile, graph, model.data, target)
         graph = run("lower", pin, graph, target)
-    graph = record("fence", fence(graph))
+    graph = record("fence", fence(graph, target))
     return Program(model, selected, trained, graph, untiled, activity, joint, switches, target)
 
 
@@ -128,11 +128,6 @@ def _cut_part(builder: Builder, gradient: Value, index: Index) -> Value:
         positions = range(gradient.shape[axis])[key] if isinstance(key, slice) else key
         gradient = builder.take(gradient, axis, [key] if axis in dropped else positions)
     return builder.reshape(gradient, [n for k, n in enumerate(gradient.shape) if k not in dropped])
-
-
-def _is_on_mesh(value: Value) -> bool:
-    mesh = value.aval.sharding.mesh
-    return bool(mesh.explicit_axes or mesh.manual_axes)
 
 
 class _Recorder:

@@ -23,6 +23,7 @@ class Target:
     weight_bytes_per_second: float = 22e9  # fetched from main memory and packed for a product
     kernel_seconds: float = 6e-6
     smallest_pinned_bytes: int = 32 << 10
+    smallest_delayed_bytes: int = 512 << 10
     # The allocator maps a workspace past this size afresh for every call, page by page.
     reused_workspace_bytes: int = 32 * MIB
     mapping_bytes_per_second: float = 4e9

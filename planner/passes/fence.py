@@ -1,51 +1,80 @@
-"""Keeps XLA from merging recomputed ops back into the forward pass.
+"""Keeps XLA from running ops early, and from merging recomputed ops into the forward pass.
 
-JAX 0.10 drops `optimization_barrier` on CPU before it merges, so the fence is a data dependence.
+Its CPU scheduler starts whatever is ready, so it would dequantise every weight, and clear every
+loop's buffers, at once. JAX 0.10 drops `optimization_barrier` before it merges or schedules, so
+a fence is a data dependence: one operand passes through a select that waits for an earlier result.
 """
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ir import primitives
 from ir.builder import Builder
-from ir.graph import Const, Graph, Phase, Value
+from ir.graph import Const, Graph, Op, Phase, Value
+from planner.target import Target
 
 
-def fence(graph: Graph) -> Graph:
-    builder = Builder()
-    cotangent: Value | None = None  # the latest one
-    fenced: set[Value] = set()
-    copies: dict[tuple[Value, Value], Value] = {}
-    signals: dict[Value, Value] = {}
+def fence(graph: Graph, target: Target) -> Graph:
+    builder = _Fences()
+    looped = {value for op in graph.ops if op.regions for value in op.inputs}
+    is_eager = target.platform == "cpu" and target.is_one_device
+    latest: Value | None = None  # result that ops can wait for
+    cotangent: Value | None = None  # likewise, in the backward pass
+    waits: set[Value] = set()  # for some result of the graph
+    repeated: set[Value] = set()  # behind a fence on a cotangent
     for op in graph.ops:
-        op = op.with_regions(map(fence, op.regions))
-        if op.origin.phase is Phase.BACKWARD and op.name not in primitives.MOVES:
-            cotangent = next((v for v in op.outputs if v.is_inexact and v.size), cotangent)
-        elif op.origin.phase is Phase.RECOMPUTE and cotangent is not None:
-            # Merging a view costs nothing, so the fence waits for the op that reads it.
-            is_view = op.name in primitives.VIEWS and fenced.isdisjoint(op.inputs)
-            operands = [value for value in op.inputs if _can_fence(value) and not is_view]
-            if fenced.isdisjoint(op.inputs) and operands:
-                smallest = min(operands, key=lambda value: value.nbytes)
-                if (smallest, cotangent) not in copies:
-                    builder.origin = op.origin
-                    if cotangent not in signals:
-                        signals[cotangent] = builder.call(_true_once_computed, cotangent)
-                    copies[smallest, cotangent] = builder.call(_after, smallest, signals[cotangent])
-                inputs = [copies[v, cotangent] if v is smallest else v for v in op.inputs]
-                op = op.rewired(inputs, op.outputs, op.origin)
-            if operands:
-                fenced.update(op.outputs)
+        op = op.with_regions(fence(region, target) for region in op.regions)
+        # A view costs nothing, so the fence goes on the op that reads it.
+        is_stored = op.name not in primitives.VIEWS or not looped.isdisjoint(op.outputs)
+        is_large = any(value.nbytes >= target.smallest_delayed_bytes for value in op.outputs)
+        original = op
+        if op.origin.phase is Phase.RECOMPUTE and cotangent:
+            if repeated.isdisjoint(op.inputs) and is_stored:
+                op = builder.after(op, cotangent)
+            if op is not original or not repeated.isdisjoint(op.inputs):
+                repeated.update(op.outputs)
+        elif latest and is_eager and is_stored and is_large and waits.isdisjoint(op.inputs):
+            op = builder.after(op, latest) if op.name in primitives.CHEAP else op
         builder.keep(op)
+        if op is not original or op.name not in primitives.CHEAP or not waits.isdisjoint(op.inputs):
+            waits.update(op.outputs)
+        result = next((v for v in op.outputs if v.is_inexact and v.size and _is_array(v)), None)
+        if result and op.name not in primitives.CHEAP:
+            latest = result
+        if result and op.origin.phase is Phase.BACKWARD and op.name not in primitives.MOVES:
+            cotangent = result
     return builder.finish(graph.inputs, graph.outputs)
 
 
-def _can_fence(value: Value) -> bool:
-    is_array = hasattr(value.aval, "weak_type") and isinstance(value.dtype, np.dtype)
-    return is_array and (bool(value.shape) or not isinstance(value, Const))
+class _Fences(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._signals: dict[Value, Value] = {}
+        self._delayed: dict[tuple[Value, Value], Value] = {}
+
+    def after(self, op: Op, anchor: Value) -> Op:
+        """`op`, with its smallest operand waiting for `anchor`."""
+        arrays = [value for value in op.inputs if _is_array(value)]
+        operands = [value for value in arrays if value.shape or not isinstance(value, Const)]
+        if not arrays:
+            return op
+        smallest = min(operands or arrays, key=lambda value: value.nbytes)
+        self.origin = op.origin
+        if anchor not in self._signals:
+            self._signals[anchor] = self.call(_true_once_computed, anchor)
+        if (smallest, anchor) not in self._delayed:
+            self._delayed[smallest, anchor] = self.call(_when, smallest, self._signals[anchor])
+        inputs = [self._delayed[v, anchor] if v is smallest else v for v in op.inputs]
+        return op.rewired(inputs, op.outputs, op.origin)
+
+
+def _is_array(value: Value) -> bool:
+    is_plain = isinstance(value.aval, jax.core.ShapedArray) and isinstance(value.dtype, np.dtype)
+    return is_plain and not value.is_on_mesh and value.dtype != jax.dtypes.float0
 
 
 def _true_once_computed(anchor: Any) -> Any:
@@ -54,5 +83,5 @@ def _true_once_computed(anchor: Any) -> Any:
     return (corner == corner) | (corner != corner)
 
 
-def _after(array: Any, signal: Any) -> Any:
-    return lax.select(signal, array, jnp.zeros_like(array))
+def _when(array: Any, signal: Any) -> Any:
+    return lax.select(signal, array, jnp.ones_like(array))
