@@ -113,6 +113,10 @@ class Program:
         in_order = sorted(leaves, key=lambda path: not path.startswith(("stem", "table")))
         rng = random.Random(self.seed)
         chosen = FREEZES[self.freeze](rng, in_order)
+        if self.freeze == "stack tops":
+            stacks = [f"layer{k}/" for k, name in enumerate(self.layers) if name == "stacked_scan"]
+            tops = {path: np.s_[2:] for path in leaves if path.startswith(tuple(stacks))}
+            return {**dict.fromkeys(chosen, True), **tops}
         if self.freeze != "parts":
             return dict.fromkeys(chosen, True)
         return {path: _part(rng, jnp.shape(leaves[path])) for path in chosen}
@@ -135,6 +139,7 @@ def _some(rng, paths):
 FREEZES = {
     "some": _some,
     "parts": _some,
+    "stack tops": lambda _, paths: paths[-1:],
     "top": lambda rng, paths: paths[rng.randrange(len(paths)) :],
     "bottom": lambda rng, paths: paths[: rng.randint(1, len(paths))],
     "one": lambda rng, paths: [rng.choice(paths)],
@@ -145,7 +150,15 @@ FREEZES = {
 }
 
 # Most rewrites act on attention, so it is drawn more often than the rest.
-_LAYER_NAMES = [*LAYERS, "attention", "attention", "attention", "soft_prompt", "lora"]
+_LAYER_NAMES = [
+    *LAYERS,
+    "attention",
+    "attention",
+    "attention",
+    "soft_prompt",
+    "lora",
+    "stacked_scan",
+]
 
 programs = st.builds(
     Program,

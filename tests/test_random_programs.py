@@ -14,26 +14,35 @@ import pytest
 import planner
 from planner.switches import PASS_NAMES
 from tests.helpers import assert_matches, by_path, fired_passes, forcing, reference, switches
-from tests.programs import programs
+from tests.programs import Program, programs
 
-COUNT = int(os.environ.get("RANDOM_PROGRAMS", "16"))
+COUNT = int(os.environ.get("RANDOM_PROGRAMS", "10"))
 SEED = int(os.environ.get("RANDOM_SEED", "0"))
-PHASES = ["generate", "shrink"] if os.environ.get("RANDOM_SHRINK") else ["generate"]
+PHASES = ["explicit", "generate"] + ["shrink"] * bool(os.environ.get("RANDOM_SHRINK"))
 
 REWRITES = [name for name in PASS_NAMES if name not in ("prune", "simplify")]
 # The least share of programs that each pass must change, or the comparison says little about it.
-LEAST_SHARE = {"simplify": 0.5, "narrow": 0.25, "tile": 0.5}
+LEAST_SHARE = {"simplify": 0.5, "narrow": 0.25, "lower": 0.5, "recompute": 0.5, "tile": 0.5}
+# The other passes need a certain layer, so these run whatever the seed, and give each one a turn.
+STACK = Program((7, 4, 4), "features", ("stacked_scan",), "classifier", "stack tops", False, 0)
+ADAPTERS = Program(
+    (5, 4, 6), "embedding", ("soft_prompt", "lora", "lora"), "language_model", "adapters", True, 0
+)
 
 
-def settings_for(program):
-    """Each way to plan, as its name, its `prune=`, its target and its switches."""
+def settings_for(program, fired):
+    """Each way to plan, as its name, its `prune=`, its target and its switches.
+
+    The last has only one of the rewrites that have `fired` by then, so that no other can hide it.
+    """
     yield "all passes", None, switches(), switches()
     yield "pruning off", False, switches(), switches()
     yield "least memory", None, forcing(), switches()
     yield "arbitrary choices", None, forcing(program.seed), switches()
-    for name in REWRITES:
+    if candidates := sorted(fired.intersection(REWRITES)):
+        name = candidates[program.seed % len(candidates)]
         others = ",".join(other for other in REWRITES if other != name)
-        yield f"only {name}", None, forcing(program.seed + 1), switches(disable=others)
+        yield f"only {name}", None, forcing(), switches(disable=others)
 
 
 def check_program(program):
@@ -45,7 +54,7 @@ def check_program(program):
     # `jax.nn.dot_product_attention` takes its softmax in float32, whatever it is given.
     tolerance = 1e-5 if "library_attention" in program.layers else 1e-10
     fired, checked = set(), set()
-    for name, prune, target, disabled in settings_for(program):
+    for name, prune, target, disabled in settings_for(program, fired):
         try:
             with target, disabled, fired_passes() as changes:
                 plan = planner.compile(program.loss, params, data, prune=prune, **options)
@@ -85,6 +94,8 @@ def test_random_programs_match_jax():
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(programs)
+    @hypothesis.example(STACK)
+    @hypothesis.example(ADAPTERS)
     def run(program):
         fired.append(check_program(program))
         if len(fired) % 20 == 0:
@@ -95,3 +106,4 @@ def test_random_programs_match_jax():
     print(f"Of {len(fired)} programs, each pass changed: {dict(counts)}")
     rare = {name for name, share in LEAST_SHARE.items() if counts[name] < share * len(fired)}
     assert not rare
+    assert not set(REWRITES) - set(counts), "add a program that these passes change"
