@@ -76,6 +76,7 @@ CONVOLUTIONS = {
     "patches": ((2, 17, 16, 3), (8, 8, 3, 5), {"stride": 8, "padding": "VALID"}),
     "uneven": ((2, 9, 11, 4), (2, 4, 4, 5), {"stride": (3, 2), "padding": [(0, 3), (2, 0)]}),
     "cropped": ((2, 9, 11, 4), (3, 3, 4, 5), {"stride": 2, "padding": [(-1, 0), (1, -3)]}),
+    "mostly padding": ((2, 2, 9), (2, 9, 10), {"padding": [(6, -3)]}),
     "dilated": ((2, 11, 9, 4), (3, 3, 4, 5), {"stride": (2, 1), "rhs_dilation": (3, 2)}),
     "wider than the image": ((2, 1, 2, 3), (7, 7, 3, 9), {"stride": 2}),
     "transposed": ((2, 4, 5, 6), (4, 3, 6, 5), {"lhs_dilation": (2, 3), "padding": [(2, 1)] * 2}),
@@ -239,6 +240,28 @@ def test_a_forward_product_below_float32_stays_one_convolution():
     assert runs_well_in_loop(conv)
     assert conv.inputs[0].shape == (2, 10, 15, 4)
     np.testing.assert_array_equal(run_graph(graph, {}, *arrays)[0], model(*arrays), strict=True)
+
+
+@pytest.mark.usefixtures("float64")
+def test_rounding_errors_stay_near_those_of_jax():
+    def loss(params, image):
+        hidden = pool(jnp.tanh(convolve(image, params["stem"], stride=2)), combine=lax.add)
+        hidden = convolve(hidden / 9, params["depthwise"], feature_group_count=20)
+        return jnp.square(convolve(repeat_each(hidden), params["last"]) - 1).mean()
+
+    rng = np.random.default_rng(0)
+    shapes = {"stem": (5, 5, 3, 20), "depthwise": (3, 3, 1, 20), "last": (3, 3, 20, 3)}
+    params = {name: rng.normal(size=shape).astype(np.float32) / 4 for name, shape in shapes.items()}
+    arrays = params, rng.normal(size=(4, 32, 32, 3)).astype(np.float32)
+    wide = jax.tree.map(lambda array: array.astype(np.float64), arrays)
+    exact, theirs = (jax.jit(jax.grad(loss))(*each) for each in (wide, arrays))
+    precise, ours = (
+        planner.compile(loss, *each, trainable=["*"])(*each)[1] for each in (wide, arrays)
+    )
+    for name, want in exact.items():
+        ulp = np.finfo(np.float32).eps * np.abs(want).max()
+        assert np.abs(ours[name] - want).max() <= 4 * np.abs(theirs[name] - want).max() + 2 * ulp
+        assert np.abs(precise[name] - want).max() <= 1e-6 * ulp
 
 
 def test_gradients_below_float32_match():

@@ -41,14 +41,14 @@ def correlate(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Arr
     has_few_taps = sliding.count_taps(conv.slides) <= sliding.MOST_TAPS
     if conv.groups > 1 and inputs == 1 and has_few_taps:
         return _correlate_depthwise(image, kernel, conv)
-    is_short = conv.slides[-1].steps < _SHORT_ROW and inputs >= _DEEP_CHANNELS
     if conv.groups == 1 and _is_thin(outputs, inputs) and not sliding.is_strided(conv.slides):
         writes = tuple(slide.transposed(1) for slide in conv.slides)
         if _overlap_add_pays(writes):
             return _spread_products(image, turned(kernel, 1), conv._replace(slides=writes))
-    # XLA would slide an image that is smaller than its kernel over the kernel, with its slow loop.
-    is_short |= math.prod(image.shape[1:-1]) < sliding.count_taps(conv.slides)
-    if conv.groups == 1 and has_few_taps and (is_short or _is_thin(inputs, outputs)):
+    is_short = conv.slides[-1].steps < _SHORT_ROW and inputs >= _DEEP_CHANNELS
+    # Given a kernel larger than the image, XLA swaps the two and loses its fast path.
+    is_tiny = math.prod(image.shape[1:-1]) < sliding.count_taps(conv.slides)
+    if conv.groups == 1 and has_few_taps and (is_short or is_tiny or _is_thin(inputs, outputs)):
         rows = sliding.patches(image, conv.slides)
         return _multiply(rows, rows.ndim - 1, _as_matrix(kernel), 0, conv)
     return _native(image, kernel, conv)
@@ -147,12 +147,15 @@ def _native(image: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array
         flat = sliding.Slide(axis=1, length=1, steps=1, taps=1, stride=1, low=0)
         conv = conv._replace(slides=(flat, slides[0]._replace(axis=2)))
         return _native(image[:, None], kernel[None], conv).squeeze(1)
-    crops = {s.axis: (min(s.low, 0), s.high if s.high <= -s.stride else 0, 0) for s in slides}
+    padding = [(slide.low, max(slide.high, 0)) for slide in slides]
+    if any(slide.low < 0 or slide.high <= -slide.stride for slide in slides):
+        # Under JAX 0.10 a convolution with negative padding can return garbage.
+        image, padding = sliding.padded(image, slides), [(0, 0)] * len(slides)
     return lax.conv_general_dilated(
-        sliding.pad_axes(image, crops),
+        image,
         kernel,
         [slide.stride for slide in slides],
-        [(max(slide.low, 0), max(slide.high, 0)) for slide in slides],
+        padding,
         rhs_dilation=[slide.dilation for slide in slides],
         dimension_numbers=channels_last(image.ndim),
         feature_group_count=conv.groups,

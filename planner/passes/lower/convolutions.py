@@ -27,9 +27,7 @@ from planner.target import Target
 
 
 def lower_convolutions(graph: Graph, target: Target) -> Graph:
-    if not any(
-        op.name == "conv_general_dilated" or "window_strides" in op.params for op in graph.walk()
-    ):
+    if not any("window_strides" in op.params for op in graph.walk()):
         return graph
     transposes = Transposes()
     graph = lower_pooling(fold_upsampling(graph), transposes)
@@ -40,10 +38,10 @@ def lower_convolutions(graph: Graph, target: Target) -> Graph:
 def runs_well_in_loop(op: Op) -> bool:
     if op.name != "conv_general_dilated":
         return True
-    is_channels_last = op.params["dimension_numbers"] == forms.channels_last(
-        len(op.inputs[0].shape)
+    fast_layout = forms.channels_last(len(op.inputs[0].shape))
+    return bool(
+        op.params["dimension_numbers"] == fast_layout and op.params["batch_group_count"] == 1
     )
-    return bool(is_channels_last and op.params["batch_group_count"] == 1)
 
 
 def _lower(builder: Builder, op: Op, transposes: Transposes) -> Sequence[Value] | None:
@@ -147,7 +145,8 @@ def _gradient(
     image: jax.Array, cotangent: jax.Array, *, conv: Convolution, gaps: Sequence[int]
 ) -> Any:
     if max(gaps) > 1 and not sliding.is_strided(conv.slides):
-        # The image of a transposed convolution is the cotangent of a strided one.
+        # The image of a transposed convolution is the cotangent of a strided one. The zeros
+        # fall on the other operand, so an image that is not finite at its edge spoils more taps.
         slides = tuple(slide.transposed(gap) for slide, gap in zip(conv.slides, gaps, strict=True))
         gradient = forms.kernel_gradient(cotangent, image, conv._replace(slides=slides))
         return forms.turned(gradient, conv.groups)

@@ -223,7 +223,7 @@ def _unpool(cotangent: jax.Array, tap: jax.Array, *, slides: Slides) -> jax.Arra
     branches that it cannot vectorise.
     """
     covers, offsets = zip(*map(_covering, slides), strict=True)
-    wide = cotangent.astype(jnp.promote_types(cotangent.dtype, np.float32))
+    wide = cotangent.astype(np.float32) if cotangent.dtype.itemsize < 4 else cotangent
     windows = sliding.read_taps(tap, covers, _NO_TAP), sliding.read_taps(wide, covers)
     terms = []
     for chosen, passed, taps in zip(*windows, itertools.product(*offsets), strict=True):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -78,34 +79,34 @@ def with_gaps(array: jax.Array, slides: Slides, gaps: Sequence[int]) -> tuple[ja
 
 def read_taps(array: jax.Array, slides: Slides, fill: float = 0) -> list[jax.Array]:
     """What each tap sees at every step, in row-major order of the taps."""
-    return _taps_of(_padded(array, slides, fill), slides)
+    return _taps_of(padded(array, slides, fill), slides)
 
 
 def patches(image: jax.Array, slides: Slides) -> jax.Array:
     """Each step's window of a channels-last image, flattened as (taps..., channels)."""
-    image = _padded(image, slides, 0)
+    image = padded(image, slides)
     for slide in reversed(slides):
         if slide.stride == slide.taps and slide.dilation == 1:  # The windows lie side by side.
             before, after = image.shape[: slide.axis], image.shape[slide.axis + 1 : -1]
             image = image.reshape(*before, slide.steps, slide.taps, *after, -1)
-            image = jax.numpy.moveaxis(image, slide.axis + 1, -2)
+            image = jnp.moveaxis(image, slide.axis + 1, -2)
             image = image.reshape(*image.shape[:-2], -1)
         else:
             image = lax.concatenate(_taps_of(image, (slide,)), image.ndim - 1)
     return image
 
 
-def _padded(array: jax.Array, slides: Slides, fill: float) -> jax.Array:
+def padded(array: jax.Array, slides: Slides, fill: float = 0) -> jax.Array:
     return pad_axes(array, {slide.axis: (slide.low, slide.high, 0) for slide in slides}, fill)
 
 
-def _taps_of(padded: jax.Array, slides: Slides) -> list[jax.Array]:
-    runs = [[(0, size, 1)] for size in padded.shape]
+def _taps_of(array: jax.Array, slides: Slides) -> list[jax.Array]:
+    runs = [[(0, size, 1)] for size in array.shape]
     for slide in slides:
         span = (slide.steps - 1) * slide.stride + 1
         starts = range(0, slide.reach + 1, slide.dilation)
         runs[slide.axis] = [(start, start + span, slide.stride) for start in starts]
-    return [lax.slice(padded, *zip(*tap, strict=True)) for tap in itertools.product(*runs)]
+    return [lax.slice(array, *zip(*tap, strict=True)) for tap in itertools.product(*runs)]
 
 
 def overlap_add(written: Callable[[Sequence[range]], jax.Array], slides: Slides) -> jax.Array:
