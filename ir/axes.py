@@ -52,7 +52,7 @@ def zero_groups(op: Op) -> list[Sequence[int]]:
     if op.name in ("add", "add_any", "sub", "pad", "dynamic_update_slice"):
         return [(0, 1)]
     if op.name == "select_n":
-        return [range(1, len(op.inputs))]
+        return [range(1, len(op.inputs)), (0, 1)]
     if op.name == "scatter-add":
         return [(0, 2)]
     return [(0,)] if op.name in _ZERO_WITH_FIRST_OPERAND else []

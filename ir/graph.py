@@ -120,7 +120,7 @@ class Op:
         return self if regions == self.regions else replace(self, regions=regions)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Graph:
     """Ops in the order that they run. A graph reads only its inputs and constants."""
 

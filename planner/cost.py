@@ -1,6 +1,7 @@
 """Counts operations, and estimates time and working memory. Nothing here runs anything."""
 
 import math
+import weakref
 from typing import NamedTuple
 
 from ir import primitives
@@ -13,9 +14,12 @@ class Estimate(NamedTuple):
     peak_bytes: int
 
 
+_ESTIMATES: weakref.WeakKeyDictionary[Graph, dict[Target, Estimate]] = weakref.WeakKeyDictionary()
+
+
 def trips(op: Op) -> int:
-    """A `while` has no known bound, so it counts as one trip."""
-    return int(op.params["length"]) if op.name == "scan" else 1
+    """A user's `while` has no known bound, so it counts as one trip."""
+    return int(op.params.get("length", 1))
 
 
 def count_flops(op: Op) -> int:
@@ -48,6 +52,13 @@ def score(step: Estimate, target: Target) -> float:
 
 def estimate(graph: Graph, target: Target) -> Estimate:
     """Inputs and outputs are not working memory, as in XLA's own count."""
+    known = _ESTIMATES.setdefault(graph, {})
+    if target not in known:
+        known[target] = _estimate(graph, target)
+    return known[target]
+
+
+def _estimate(graph: Graph, target: Target) -> Estimate:
     fused = fused_values(graph)
     last_read = _last_reads(graph, fused)
     inputs, outputs = set(graph.inputs), set(graph.outputs)

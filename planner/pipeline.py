@@ -14,6 +14,7 @@ from ir.verify import MalformedGraphError, verify
 from planner.derivatives import Derivatives
 from planner.errors import PlanError
 from planner.parts import Index
+from planner.passes.compact import compact, may_have_dead_rows
 from planner.passes.differentiate import Joint, differentiate
 from planner.passes.fence import fence
 from planner.passes.inline import inline_calls
@@ -26,7 +27,8 @@ from planner.passes.reorder import reorder
 from planner.passes.share import share
 from planner.passes.simplify import simplify, simplify_indexing
 from planner.passes.split import split
-from planner.passes.tile import tile
+from planner.passes.tile import tile_batch
+from planner.passes.tile_regions import tile_regions
 from planner.switches import Switches
 from planner.target import Target
 from planner.trace import Model, as_one_op
@@ -98,7 +100,12 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
         graph = run("recompute", recompute, graph, target)
     untiled = graph
     if is_rewritable:
-        graph = run("tile", tile, graph, model.data, target)
+        compacts = "compact" not in switches.disabled
+        compacts = compacts and may_have_dead_rows(graph, model.data, target)
+        graph = run("tile", tile_batch, graph, model.data, target, compacts)
+        if compacts:
+            graph = run("compact", compact, graph, model.data, target)
+        graph = run("tile", tile_regions, graph, target)
         graph = run("lower", pin, graph, target)
     graph = record("fence", fence(graph, target))
     return Program(model, selected, trained, graph, untiled, activity, joint, switches, target)

@@ -16,6 +16,7 @@ PASS_NAMES = (
     "lower",
     "recompute",
     "tile",
+    "compact",
 )
 
 _OFF = ("", "0", "false")

@@ -24,6 +24,7 @@ class Target:
     kernel_seconds: float = 6e-6
     smallest_pinned_bytes: int = 32 << 10
     smallest_delayed_bytes: int = 512 << 10
+    long_sequence: int = 1024  # from here on, attention is much of the work
     # The allocator maps a workspace past this size afresh for every call, page by page.
     reused_workspace_bytes: int = 32 * MIB
     mapping_bytes_per_second: float = 4e9

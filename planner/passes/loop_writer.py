@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import networkx as nx
 import numpy as np
@@ -24,16 +25,25 @@ _SMALLEST_REPEATED_BYTES = 32 << 10
 _Form = tuple[Value, int | None]  # a value, whole or cut along an axis
 
 
-def write_loops(graph: Graph, linker: Linker, blocks: Mapping[Loop, int]) -> Graph:
-    """Each tile of a loop has `blocks[loop]` blocks; a smaller last tile takes the remainder."""
+def write_loops(
+    graph: Graph, linker: Linker, blocks: Mapping[Loop, int], indexed: bool = False
+) -> Graph:
+    """Each tile of a loop has `blocks[loop]` blocks; a smaller last tile takes the remainder.
+
+    An `indexed` loop scans over the numbers of each tile's blocks, which `compact` may reorder.
+    """
     loop_of = {op: loop for loop in blocks for op in loop.links}
     builder = Builder()
     for step in _schedule(graph, linker, loop_of):
         if isinstance(step, Loop):
-            _write_loop(builder, step, blocks[step], _Sources(linker, loop_of, step))
+            _write_loop(builder, step, blocks[step], _Sources(linker, loop_of, step), indexed)
         else:
             builder.keep(step)
     return remove_dead_code(builder.finish(graph.inputs, graph.outputs))
+
+
+def is_indexed_loop(op: Op) -> bool:
+    return op.name == "scan" and not op.origin.layer and len(op.inputs[-1].shape) == 2
 
 
 def _schedule(graph: Graph, linker: Linker, loop_of: Mapping[Op, Loop]) -> list[Op | Loop]:
@@ -71,7 +81,9 @@ class _Sources:
         return None
 
 
-def _write_loop(builder: Builder, loop: Loop, blocks: int, sources: _Sources) -> None:
+def _write_loop(
+    builder: Builder, loop: Loop, blocks: int, sources: _Sources, indexed: bool
+) -> None:
     # An op with no layer is the planner's own; the report looks inside it.
     origin = builder.origin = next(iter(loop.links)).origin._replace(layer="")
     trips, remainder = divmod(loop.cut.extent, blocks)
@@ -87,12 +99,12 @@ def _write_loop(builder: Builder, loop: Loop, blocks: int, sources: _Sources) ->
             initial.append(builder.convert(builder.resolve(seeds[value]), dtype))
         else:
             initial.append(builder.zeros(value.shape, dtype))
-    starts = builder.call(_starts, trips=trips, blocks=blocks)
+    starts = builder.call(_starts, trips=trips, blocks=blocks, indexed=indexed)
 
     body = Builder()
     captured: dict[Value, Value] = {}
     carries = [Value(value.aval) for value in initial]
-    start = Value(starts.aval.update(shape=(), sharding=builder.zeros((), np.int32).aval.sharding))
+    start = Value(jax.core.ShapedArray(starts.shape[1:], np.dtype(np.int32)))
 
     def capture(value: Value) -> Value:
         return value if isinstance(value, Const) else captured.setdefault(value, Value(value.aval))
@@ -109,7 +121,7 @@ def _write_loop(builder: Builder, loop: Loop, blocks: int, sources: _Sources) ->
     )
     results: Sequence[Value] = builder.keep(scan)
     if remainder:
-        start = Const(start.aval, np.int32(trips * blocks))
+        start = builder.call(jnp.full, shape=(), fill_value=trips * blocks, dtype=np.int32)
         results = _Tile(builder, loop, sources, builder.resolve, start, remainder).write(results)
     builder.origin = origin
     rounded = map(builder.convert, results, (value.dtype for value in loop.results))
@@ -202,12 +214,19 @@ class _Tile:
         return self._builder.call(_take, whole, self._start, axis=axis, **sizes)
 
 
-def _starts(*, trips: int, blocks: int) -> Any:
-    return jnp.arange(trips, dtype=np.int32) * np.int32(blocks)
+def _starts(*, trips: int, blocks: int, indexed: bool) -> Any:
+    numbers = jnp.arange(trips * blocks, dtype=np.int32).reshape(trips, blocks)
+    return numbers if indexed else numbers[:, 0]
+
+
+def _positions(numbers: Any, block: int) -> Any:
+    return (numbers[:, None] * np.int32(block) + jnp.arange(block, dtype=np.int32)).ravel()
 
 
 def _take(array: Any, start: Any, *, axis: int, extent: int, blocks: int) -> Any:
     block = array.shape[axis] // extent
+    if start.ndim:
+        return jnp.take(array, _positions(start, block), axis, mode="clip")
     return lax.dynamic_slice_in_dim(
         array, start * np.int32(block), blocks * block, axis, allow_negative_indices=False
     )
@@ -215,6 +234,9 @@ def _take(array: Any, start: Any, *, axis: int, extent: int, blocks: int) -> Any
 
 def _put(array: Any, tile: Any, start: Any, *, axis: int, extent: int) -> Any:
     block = array.shape[axis] // extent
+    if start.ndim:
+        index = (*[slice(None)] * axis, _positions(start, block))
+        return array.at[index].set(tile, mode="promise_in_bounds", unique_indices=True)
     return lax.dynamic_update_slice_in_dim(
         array, tile, start * np.int32(block), axis, allow_negative_indices=False
     )

@@ -14,7 +14,7 @@ from ir.graph import Graph, Op, Value
 from ir.jaxpr import from_jaxpr
 
 # No score that a model can work with survives being added to this, or makes up for it.
-_AS_GOOD_AS_INFINITE = -1e30
+AS_GOOD_AS_INFINITE = -1e30
 _DEEPEST_MASK = 16
 
 
@@ -88,7 +88,7 @@ class MaskFinder:
             if isinstance(number, float):
                 bounds = self._nonzero(op.inputs[0], _DEEPEST_MASK)
                 shown = bounds if scores == 2 else bounds.inverted()
-                return scores, shown, number <= _AS_GOOD_AS_INFINITE
+                return scores, shown, number <= AS_GOOD_AS_INFINITE
         return None
 
     def _biased(self, op: Op) -> tuple[int, _Bounds, bool] | None:
@@ -96,7 +96,7 @@ class MaskFinder:
             known = known_array(op.inputs[bias], self._producer)
             if known is not None and known.ndim and not np.iscomplexobj(known):
                 values = compact(known).astype(np.float64)
-                return scores, _Bounds(values > -1e9, ~(values <= _AS_GOOD_AS_INFINITE)), True
+                return scores, _Bounds(values > -1e9, ~(values <= AS_GOOD_AS_INFINITE)), True
         return None
 
     def _nonzero(self, value: Value, depth: int) -> _Bounds:

@@ -6,7 +6,7 @@ finds the box that its readers need. Each op is then rebuilt for the overlap of 
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,11 +38,17 @@ class _Share(NamedTuple):
     rows: tuple[int, Window] | None = None  # of an indexed table: how many it had, and those kept
 
 
-def narrow(graph: Graph) -> Graph:
+def narrow(graph: Graph, dead_rows: Iterable[Value] = ()) -> Graph:
+    """The zeros in `dead_rows` spread through the forward pass too."""
     ops = [op.with_regions(map(narrow, op.regions)) for op in graph.ops]
     graph = Graph(graph.inputs, tuple(ops), graph.outputs)
-    supports = _Supports(graph)
-    return remove_dead_code(_Rebuild(supports).run(graph, _find_shares(graph, supports)))
+    supports = _Supports(graph, dead_rows)
+    return remove_dead_code(_Rebuild(supports).run(graph, _find_shares(graph, supports)[0]))
+
+
+def needed_boxes(graph: Graph, dead_rows: Iterable[Value]) -> Mapping[Value, Box | None]:
+    """What `narrow` would read of each value."""
+    return _find_shares(graph, _Supports(graph, dead_rows))[1]
 
 
 def _placement(op: Op, producer: Mapping[Value, Op]) -> _Placement | None:
@@ -71,7 +77,8 @@ def _is_plain_zero(number: Any) -> bool:
 class _Supports:
     """Supports have no gaps, so whatever is missing from a read is padding at its ends."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, dead_rows: Iterable[Value]) -> None:
+        self._gated = set(dead_rows)
         self._boxes: dict[Value, Box | None] = {}
         self.producer = graph.producers()
         self.placements: dict[Op, _Placement] = {}
@@ -82,6 +89,8 @@ class _Supports:
                 self._place(op.outputs[0], placement)
             else:
                 self._follow_links(op)
+            if not self._gated.isdisjoint(op.inputs):
+                self._gated.update(value for value in op.outputs if value in self._boxes)
 
     def of(self, value: Value) -> Box | None:
         return self._boxes[value] if value in self._boxes else windows.whole(value.shape)
@@ -97,19 +106,22 @@ class _Supports:
             self._boxes[result] = box
 
     def _is_zero(self, value: Value) -> bool:
-        return self.of(value) is None or (
-            not value.shape and uniform_value(value, self.producer) == 0
-        )
+        return self.of(value) is None or uniform_value(value, self.producer) == 0
 
     def _follow_links(self, op: Op) -> None:
         # Forward arithmetic keeps its NaNs and signed zeros; `x * 0` may be a test of `x`.
-        if op.origin.phase is not Phase.BACKWARD or not op.outputs or not op.outputs[0].is_inexact:
+        is_forward = op.origin.phase is not Phase.BACKWARD
+        if is_forward and self._gated.isdisjoint(op.inputs):
+            return
+        if not op.outputs or (op.name == "div" and not op.outputs[0].is_inexact):
             return
         if not any(value in self._boxes or self._is_zero(value) for value in op.inputs):
             return
         blocks = _all_blocks(op)
         result = op.outputs[0]
         for group in axes.zero_groups(op) if result.size else ():
+            if is_forward and self._gated.isdisjoint(op.inputs[position] for position in group):
+                continue
             nonzero = [position for position in group if not self._is_zero(op.inputs[position])]
             for link in blocks:
                 spans = (self._blocks(op, link, position) for position in nonzero)
@@ -141,7 +153,9 @@ def _box(value: Value, cuts: Sequence[tuple[int | None, Link, Window]]) -> Box:
     return tuple(box)
 
 
-def _find_shares(graph: Graph, supports: _Supports) -> dict[Op, _Share]:
+def _find_shares(
+    graph: Graph, supports: _Supports
+) -> tuple[dict[Op, _Share], dict[Value, Box | None]]:
     needs: dict[Value, Box | None] = {}
 
     def need(value: Value, box: Box | None) -> None:
@@ -167,7 +181,7 @@ def _find_shares(graph: Graph, supports: _Supports) -> dict[Op, _Share]:
                 shares[op] = _only_rows(op, shares[op], axis, rows) if rows else shares[op]
             for value, box in zip(op.inputs, shares[op].inputs, strict=True):
                 need(value, box)
-    return shares
+    return shares, needs
 
 
 def _share(op: Op, nonzero: Mapping[Link, Window] | None, wanted: Sequence[Box | None]) -> _Share:

@@ -235,6 +235,9 @@ class _Rewriter:
     ) -> list[tuple[tuple[int, int], tuple[int, int]]]:
         """Stripes of rows, each with the keys that it may see; none if that does not pay."""
         target, visible, size = self._target, masking.visible, op.outputs[0].size
+        examples = op.outputs[0].shape[0] if masking.row_axis else 1
+        if not masking.softmax_shift and examples > 1 and len(visible) < target.long_sequence:
+            return []  # Blocks would hide the padding from `compact`, which saves more.
         shared_edges = self._shared_rows(op.inputs[masking.scores], masking.row_axis)
         choices = []
         for count in range(1, _MOST_ROW_BLOCKS + bool(masking.softmax_shift)):
@@ -252,7 +255,6 @@ class _Rewriter:
             area = sum((b - a) * (d - c) for (a, b), (c, d) in blocks) / visible.size
             seconds = area * size * _FLOPS_A_SCORE / target.flops_per_second
             # The batch is usually tiled later, so each example pays for the kernels.
-            examples = op.outputs[0].shape[0] if masking.row_axis else 1
             kernels = len(blocks) * _KERNELS_A_BLOCK * (1 if masking.softmax_shift else 2)
             seconds += examples * kernels * target.kernel_seconds
             choices.append((target.score(seconds, 0), blocks if area < 1 else []))

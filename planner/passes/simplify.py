@@ -14,7 +14,7 @@ from jax.extend.random import threefry_prng_impl
 
 from ir import primitives
 from ir.builder import Builder, rewrite
-from ir.constants import known_array
+from ir.constants import known_array, uniform_value
 from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Op, Shape, Value
 from ir.jaxpr import from_function
@@ -124,6 +124,16 @@ def _stack(builder: Builder, op: Op) -> _Results:
     axis, shape = op.params["axis"], op.inputs[0].shape
     slabs = [builder.reshape(value, (*shape[:axis], 1, *shape[axis:])) for value in op.inputs]
     return [builder.concatenate(slabs, axis)]
+
+
+def _select(builder: Builder, op: Op) -> _Results:
+    """Zeros go in the false case, so that the result is zero wherever the test is."""
+    if len(op.inputs) != 3 or op.inputs[0].dtype != bool or not op.outputs[0].is_inexact:
+        return None
+    test, if_false, if_true = op.inputs
+    if uniform_value(if_true, builder.producer) != 0:
+        return None
+    return builder.copy(op, [builder.call(lax.bitwise_not, test), if_true, if_false], op.origin)
 
 
 def _device_put(_: Builder, op: Op) -> _Results:
@@ -237,6 +247,7 @@ _JOINT_RULES: _Rules = {
     "iota": _iota,
     "random_bits": _random_bits,
     "scan": _scan,
+    "select_n": _select,
     "split": as_slices,
     "stack": _stack,
     "unstack": as_slices,

@@ -1,4 +1,4 @@
-"""Runs a batch a few examples at a time, and large values in pieces, where that pays."""
+"""Runs a batch a few examples at a time, where that pays."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,23 +14,23 @@ _MOST_AXES_TRIED = 6
 _MOST_SIZES_REFINED = 2
 
 
-def tile(graph: Graph, data: Sequence[Value], target: Target) -> Graph:
-    """`data` are the inputs that may have a batch axis."""
+def tile_batch(graph: Graph, data: Sequence[Value], target: Target, indexed: bool) -> Graph:
+    """`data` are the inputs that may have a batch axis; `indexed` is for `write_loops`."""
     if not target.can_tile or cost.estimate(graph, target).peak_bytes <= target.free_bytes:
         return graph
     linker = Linker(graph, may_cut)
     loops = _best_loops(graph, data, linker)
     sizes = tile_sizes(loops[0].cut.extent) if loops else []
-    graphs = [graph, *(write_loops(graph, linker, dict.fromkeys(loops, size)) for size in sizes)]
-    estimates = {each: cost.estimate(each, target) for each in graphs}
+    # Several loops that store results for each other leave no rows for `compact` to drop.
+    indexed = indexed and len(loops) == 1
+    tiled = (write_loops(graph, linker, dict.fromkeys(loops, size), indexed) for size in sizes)
 
     def score(each: Graph) -> float:
-        return cost.score(estimates[each], target)
+        return cost.score(cost.estimate(each, target), target)
 
-    for each in sorted(graphs, key=score)[:_MOST_SIZES_REFINED]:
-        refined = tile_regions(each, estimates[each], target)
-        estimates[refined] = estimates.get(refined) or cost.estimate(refined, target)
-    return min(estimates, key=score)
+    # The best size may be another once the large values inside a tile are tiled too.
+    finalists = sorted((graph, *tiled), key=score)[:_MOST_SIZES_REFINED]
+    return min(finalists, key=lambda each: score(tile_regions(each, target)))
 
 
 def _best_loops(graph: Graph, data: Sequence[Value], linker: Linker) -> list[Loop]:

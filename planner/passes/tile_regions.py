@@ -14,9 +14,12 @@ from planner.target import Target
 _SHARE_OF_PEAK = 1 / 10
 
 
-def tile_regions(graph: Graph, total: cost.Estimate, target: Target) -> Graph:
-    """`total` is the estimate for `graph`, which is returned as it is if nothing pays."""
-    return _Search(target, total).tile(graph, trips=1)
+def tile_regions(graph: Graph, target: Target) -> Graph:
+    total = cost.estimate(graph, target)
+    if not target.can_tile or total.peak_bytes <= target.free_bytes:
+        return graph
+    tiled = _Search(target, total).tile(graph, trips=1)
+    return min(graph, tiled, key=lambda each: cost.score(cost.estimate(each, target), target))
 
 
 class _Search:
@@ -27,18 +30,18 @@ class _Search:
 
     def tile(self, graph: Graph, trips: int) -> Graph:
         ops = tuple(
-            op.with_regions(self.tile(body, trips * cost.trips(op)) for body in op.regions)
+            op.with_regions(self.tile(body, trips * max(cost.trips(op), 1)) for body in op.regions)
             for op in graph.ops
         )
         if ops != graph.ops:
             graph = Graph(graph.inputs, ops, graph.outputs)
         linker = Linker(graph, may_cut)
-        regions = list(_regions(graph, linker, self._least_bytes))
+        found = list(regions(graph, linker, self._least_bytes))
         chosen: list[tuple[Cut, int]] = []
-        for seed, region in regions:
+        for seed, region in found:
             key = seed.shape, tuple((op.name, *(v.shape for v in op.inputs)) for op in region.ops)
             if key not in self._choices:
-                self._choices[key] = self._choose(seed, region, trips * len(regions))
+                self._choices[key] = self._choose(seed, region, trips * len(found))
             if choice := self._choices[key]:
                 cut = linker.spread(Cut(), (seed, choice[0]), set(region.ops))
                 chosen += [(cut, choice[1])] if choice[1] < cut.extent else []
@@ -70,7 +73,7 @@ class _Search:
         return min(scores, key=scores.__getitem__)
 
 
-def _regions(graph: Graph, linker: Linker, least_bytes: float) -> Iterator[tuple[Value, Graph]]:
+def regions(graph: Graph, linker: Linker, least_bytes: float) -> Iterator[tuple[Value, Graph]]:
     """Each very large value, with the ops that touch it or values of about its size."""
     position = {op: k for k, op in enumerate(graph.ops)}
     outputs = set(graph.outputs)

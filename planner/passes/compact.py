@@ -1,0 +1,263 @@
+"""Skips the rows that a batch's own padding and ignored labels make dead.
+
+A loop over tiles becomes a chain of loops over the same tiles, sorted by length. Each runs a
+version of the body cut to one length, for as long as the tiles fit it. The last runs the body as
+it was, so any mask gives the right result. The rows of a loss head are sorted likewise, labelled
+ones first, as a single tile.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import primitives as jax_primitives
+
+from ir import primitives
+from ir.builder import Builder
+from ir.cuts import Cut, Linker
+from ir.dead_code import remove_dead_code
+from ir.graph import Graph, Op, Value
+from planner import cost
+from planner.passes.gates import Gates, Source, find_sources, row_axis
+from planner.passes.loop_writer import is_indexed_loop, write_loops
+from planner.passes.loops import form_loops, may_cut
+from planner.passes.tile_regions import regions
+from planner.passes.variants import Variant, shown
+from planner.target import Target
+
+# Closer together at the long end, where a tile costs most. Each is compiled apart.
+_LENGTH_SHARES = (3 / 8, 5 / 8, 13 / 16)
+_LABELLED_SHARES = (1 / 4, 1 / 2)
+_MOST_WEIGHTS_TRIED = 4
+
+
+def input_sources(graph: Graph, data: Sequence[Value]) -> list[Source]:
+    return [Source.DATA if value in data else Source.MODEL for value in graph.inputs]
+
+
+def may_have_dead_rows(graph: Graph, data: Sequence[Value], target: Target) -> bool:
+    # On an accelerator, a loop whose length depends on the data waits for the host on every trip.
+    if target.platform != "cpu" or not target.can_tile:
+        return False
+    return Gates(graph, find_sources(graph, input_sources(graph, data))).depend_on_data
+
+
+def compact(graph: Graph, data: Sequence[Value], target: Target) -> Graph:
+    inputs = input_sources(graph, data)
+    return _compact_head(_compact_loops(graph, inputs, target), inputs, target)
+
+
+def _compact_loops(graph: Graph, inputs: Sequence[Source], target: Target) -> Graph:
+    sources = find_sources(graph, inputs)
+    builder = Builder()
+    for op in graph.ops:
+        if is_indexed_loop(op):
+            consts = [sources.get(value, Source(0)) for value in op.inputs[: op.params["consts"]]]
+            inner = [*consts, *[Source.MODEL] * op.params["carries"], Source(0)]
+            builder.origin = op.origin
+            builder.replace(
+                op.outputs, _Chain(builder, builder.resolved(op), inner, target).write()
+            )
+        else:
+            builder.keep(op)
+    return remove_dead_code(builder.finish(graph.inputs, graph.outputs))
+
+
+def _compact_head(graph: Graph, inputs: Sequence[Source], target: Target) -> Graph:
+    """Makes the ops around the largest value one tile of its rows, if a weight gates those."""
+    linker = Linker(graph, may_cut)
+    weights = Gates(graph, find_sources(graph, inputs)).weights
+    found = next(regions(graph, linker, target.free_bytes / 2), None) if weights else None
+    if found is None:
+        return graph
+    seed, region = found
+    # The weights themselves are applied by cheap ops between the head's two halves.
+    first, last = graph.ops.index(region.ops[0]), graph.ops.index(region.ops[-1])
+    among = {*region.ops, *(op for op in graph.ops[first:last] if op.name in primitives.CHEAP)}
+    for axis in range(len(seed.shape)):
+        cut = linker.spread(Cut(), (seed, axis), among)
+        loops = (
+            form_loops(graph, [cut])
+            if cut.extent in {w.shape[row_axis(w)] for w in weights}
+            else []
+        )
+        if len(loops) == 1:
+            looped = write_loops(graph, linker, {loops[0]: cut.extent}, indexed=True)
+            chained = _compact_loops(looped, inputs, target)
+            if not any(map(is_indexed_loop, chained.ops)):
+                return chained
+    return graph
+
+
+class _Chain:
+    def __init__(
+        self, builder: Builder, loop: Op, sources: Sequence[Source], target: Target
+    ) -> None:
+        self._builder, self._loop, self._sources, self._target = builder, loop, sources, target
+        (self._body,) = loop.regions
+        self._gates = Gates(self._body, find_sources(self._body, sources))
+        self._consts, self._trips = loop.params["consts"], loop.params["length"]
+        self._is_head = self._trips == 1
+
+    def write(self) -> Sequence[Value]:
+        loop, builder = self._loop, self._builder
+        lengths = self._lengths()
+        weights = self._useful_weights(lengths[0]) if lengths else None
+        if weights is None:
+            return builder.keep(loop.with_regions([self._with_head(self._body)]))
+        sort = _labelled_first if self._is_head else _shortest_first
+        order, longest = builder.call_many(sort, loop.inputs[-1], self._needs(weights))
+        carries: Sequence[Value] = (*loop.inputs[self._consts : -1], builder.zeros((), np.int32))
+        for length in lengths:
+            variant = Variant(self._body, self._gates, weights, length)
+            body = variant.checked(self._body.inputs[self._consts : -1])
+            carries = self._run(
+                body, carries, order, builder.call(_count_up_to, longest, most=length)
+            )
+        every_tile = builder.call(jnp.full, shape=(), fill_value=self._trips, dtype=np.int32)
+        return self._run(self._body, carries, order, every_tile)[:-1]
+
+    def _with_head(self, body: Graph) -> Graph:
+        return body if self._is_head else _compact_head(body, self._sources, self._target)
+
+    def _lengths(self) -> list[int]:
+        sizes = [softmax.scores.shape[-1] for softmax in self._gates.softmaxes]
+        sizes = sizes or [weight.shape[row_axis(weight)] for weight in self._gates.weights]
+        full = max(sizes) if self._gates.depend_on_data else 0
+        shares = _LABELLED_SHARES if self._is_head else _LENGTH_SHARES
+        return sorted({round(full * share) for share in shares} - {0, full})
+
+    def _useful_weights(self, length: int) -> list[Value] | None:
+        """The fewest weights whose zeros save the work, or None if too little would be saved."""
+
+        def seconds(weights: Sequence[Value]) -> float:
+            variant = Variant(self._body, self._gates, weights, length).unchecked()
+            return cost.estimate(variant, self._target).seconds
+
+        weights = self._gates.weights[-_MOST_WEIGHTS_TRIED:]
+        dense, least = cost.estimate(self._body, self._target).seconds, seconds(weights)
+        # Sorting and the chain itself take a few dozen small kernels.
+        overhead = 0.2 * dense + 50 * self._target.kernel_seconds
+        if self._target.score(least + overhead, 0) >= self._target.score(dense, 0):
+            return None
+        # One that is not needed might never be zero, which would send every tile the dense way.
+        for weight in weights if len(weights) > 1 else ():
+            others = [other for other in weights if other is not weight]
+            if seconds(others) < least + (dense - least) / 10:
+                weights = others
+        return weights
+
+    def _needs(self, weights: Sequence[Value]) -> Value:
+        """A guess at each example's length, or for a head whether each row is labelled."""
+        body, gates, inner = self._body, self._gates, Builder()
+        for op in body.ops:
+            inner.keep(op)
+        inner.origin = origin = body.ops[0].origin
+        blocks = body.inputs[-1].size
+        measure = _is_labelled if self._is_head else _last_nonzero
+        needs = [inner.call(measure, w, axis=row_axis(w), blocks=blocks) for w in weights]
+        softmax = gates.softmaxes[-1] if gates.softmaxes else None
+        if (
+            softmax
+            and not self._is_head
+            and any(gates.source(mask.value) for mask in softmax.masks)
+        ):
+            needs.append(inner.call(_last_shown, shown(inner, gates, softmax.masks), blocks=blocks))
+        need = inner.call(_largest, *needs, blocks=blocks)
+        region = inner.finish((*body.inputs[: self._consts], body.inputs[-1]), [need])
+        result = Value(self._loop.inputs[-1].aval)
+        scan = replace(
+            self._loop,
+            inputs=(*self._loop.inputs[: self._consts], self._loop.inputs[-1]),
+            outputs=(result,),
+            params={**self._loop.params, "carries": 0},
+            origin=origin,
+            regions=(remove_dead_code(region),),
+        )
+        return self._builder.keep(scan)[0]
+
+    def _run(
+        self, body: Graph, carries: Sequence[Value], order: Value, stop: Value
+    ) -> Sequence[Value]:
+        """Runs tiles up to `stop`, or until one fails its tests. The last carry counts them."""
+        is_dense = body is self._body
+        body = self._with_head(body)
+        going = self._builder.call(jnp.ones, shape=(), dtype=bool)
+        consts = (order, stop, *self._loop.inputs[: self._consts])
+        operands = (*consts, *carries, going)
+        regions = []
+        for is_test in (False, True):
+            inner, inputs = Builder(), [Value(value.aval) for value in operands]
+            inner.origin = self._loop.origin
+            tiles, limit, *rest, done, holds = inputs
+            if is_test:
+                results = [inner.call(_goes_on, done, limit, holds)]
+            else:
+                results = inner.inline(body, [*rest, inner.call(_tile_at, tiles, done)])
+                holds = holds if is_dense else results.pop()
+                results += [inner.call(_advance, done, holds), holds]
+            regions.append(inner.finish(inputs, results))
+        # At most, every tile goes the dense way.
+        params = {
+            "consts": len(consts),
+            "carries": len(carries) + 1,
+            "length": is_dense * self._trips,
+        }
+        outputs = tuple(Value(value.aval) for value in (*carries, going))
+        loop = Op(
+            jax_primitives.while_p, operands, outputs, params, self._loop.origin, tuple(regions)
+        )
+        return self._builder.keep(loop)[:-1]
+
+
+def _by_example(lengths: Any, blocks: int) -> Any:
+    """The lengths only order the tiles, so a wrong guess at the batch axis is harmless."""
+    rows = blocks if lengths.size % blocks == 0 else 1
+    return lengths.reshape(rows, -1).max(axis=1)
+
+
+def _last_nonzero(weight: Any, *, axis: int, blocks: int) -> Any:
+    counts = 1 + lax.broadcasted_iota(np.int32, weight.shape, axis)
+    return _by_example(jnp.where(weight.astype(bool), counts, 0).max(axis), blocks)
+
+
+def _last_shown(visible: Any, *, blocks: int) -> Any:
+    """A row that sees no key attends evenly to all of them, so it needs them all."""
+    is_blind = ~visible.any(axis=-1, keepdims=True)
+    return _last_nonzero(visible | is_blind, axis=visible.ndim - 1, blocks=blocks)
+
+
+def _is_labelled(weight: Any, *, axis: int, blocks: int) -> Any:
+    return _by_example(jnp.moveaxis(weight.astype(bool), axis, 0).astype(np.int32), blocks)
+
+
+def _largest(*needs: Any, blocks: int) -> Any:
+    return jnp.stack(jnp.broadcast_arrays(jnp.zeros(blocks, np.int32), *needs)).max(axis=0)
+
+
+def _shortest_first(tiles: Any, lengths: Any) -> tuple[Any, Any]:
+    lengths, order = lax.sort_key_val(lengths.ravel(), tiles.ravel())
+    return order.reshape(tiles.shape), lengths.reshape(tiles.shape)[:, -1]
+
+
+def _labelled_first(tiles: Any, is_labelled: Any) -> tuple[Any, Any]:
+    return lax.sort_key_val(-is_labelled, tiles)[1], is_labelled.sum(axis=1, dtype=np.int32)
+
+
+def _count_up_to(lengths: Any, *, most: int) -> Any:
+    return (lengths <= most).sum(dtype=np.int32)
+
+
+def _goes_on(done: Any, stop: Any, holds: Any) -> Any:
+    return holds & (done < stop)
+
+
+def _tile_at(tiles: Any, position: Any) -> Any:
+    return lax.dynamic_index_in_dim(tiles, position, keepdims=False, allow_negative_indices=False)
+
+
+def _advance(done: Any, holds: Any) -> Any:
+    return done + holds.astype(np.int32)
