@@ -76,7 +76,6 @@ CONVOLUTIONS = {
     "patches": ((2, 17, 16, 3), (8, 8, 3, 5), {"stride": 8, "padding": "VALID"}),
     "uneven": ((2, 9, 11, 4), (2, 4, 4, 5), {"stride": (3, 2), "padding": [(0, 3), (2, 0)]}),
     "cropped": ((2, 9, 11, 4), (3, 3, 4, 5), {"stride": 2, "padding": [(-1, 0), (1, -3)]}),
-    "mostly padding": ((2, 2, 9), (2, 9, 10), {"padding": [(6, -3)]}),
     "dilated": ((2, 11, 9, 4), (3, 3, 4, 5), {"stride": (2, 1), "rhs_dilation": (3, 2)}),
     "wider than the image": ((2, 1, 2, 3), (7, 7, 3, 9), {"stride": 2}),
     "transposed": ((2, 4, 5, 6), (4, 3, 6, 5), {"lhs_dilation": (2, 3), "padding": [(2, 1)] * 2}),
@@ -109,6 +108,15 @@ def test_a_convolution_and_its_gradients_can_run_in_a_loop(case, first):
         image, kernel = np.moveaxis(image, -1, 1), np.moveaxis(kernel, (-1, -2), (0, 1))
     graph = lowered(functools.partial(convolve, first=first, **options), image, kernel)
     assert all(map(runs_well_in_loop, graph.walk()))
+
+
+@pytest.mark.parametrize("padding", [(6, -3), (-3, 6)])
+def test_an_image_that_is_cropped_away_gives_zeros(padding):
+    """JAX 0.10 returns garbage here, so it cannot be the reference."""
+    arrays = draw(2, 2, 9), draw(2, 9, 10)
+    graph = trace(functools.partial(convolve, padding=[padding]), *arrays)
+    step = jax.jit(functools.partial(run_graph, lower_convolutions(graph, Target()), {}))
+    np.testing.assert_array_equal(step(*arrays)[0], np.zeros((2, 4, 10), np.float32), strict=True)
 
 
 POOLS = {
