@@ -32,6 +32,8 @@ class Window:
         return Window.merge((int(position), int(position) + 1) for position in positions)
 
     def __len__(self) -> int:
+        if len(self.runs) == 1:
+            return self.runs[0][1] - self.runs[0][0]
         return sum(stop - start for start, stop in self.runs)
 
     def __or__(self, other: "Window") -> "Window":
