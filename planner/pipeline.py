@@ -1,7 +1,9 @@
 """The order of the passes, from a traced model to the program that XLA compiles."""
 
+import contextlib
+import gc
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import jax
@@ -55,6 +57,19 @@ class Program:
     target: Target
 
 
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Passes make a great many objects; searching them for cycles takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def make_program(model: Model, selected: Selection, switches: Switches, target: Target) -> Program:
     if not model.uses_references:
         try:

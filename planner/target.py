@@ -28,8 +28,8 @@ class Target:
     # The allocator maps a workspace past this size afresh for every call, page by page.
     reused_workspace_bytes: int = 32 * MIB
     mapping_bytes_per_second: float = 4e9
-    # Halving the working memory is worth about 5% of the time, down to `free_bytes`.
-    memory_exponent: float = 0.07
+    # Halving the working memory is worth about 3% of the time, down to `free_bytes`.
+    memory_exponent: float = 0.045
     free_bytes: int = 8 * MIB
     # A result is computed again if that takes less than a second for this many bytes not kept.
     bytes_worth_a_second: float = 4e9

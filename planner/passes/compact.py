@@ -8,6 +8,7 @@ ones first, as a single tile.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,8 +31,11 @@ from planner.target import Target
 
 # Closer together at the long end, where a tile costs most. Each is compiled apart.
 _LENGTH_SHARES = (3 / 8, 5 / 8, 13 / 16)
+_DEEP_LENGTH_SHARES = (3 / 8, 2 / 3)
+_DEEP_OPS = 2500
 _LABELLED_SHARES = (1 / 4, 1 / 2)
 _MOST_WEIGHTS_TRIED = 4
+_MOST_HEADS_TRIED = 2
 
 
 def input_sources(graph: Graph, data: Sequence[Value]) -> list[Source]:
@@ -67,17 +71,16 @@ def _compact_loops(graph: Graph, inputs: Sequence[Source], target: Target) -> Gr
 
 
 def _compact_head(graph: Graph, inputs: Sequence[Source], target: Target) -> Graph:
-    """Makes the ops around the largest value one tile of its rows, if a weight gates those."""
+    """Makes the ops around a very large value one tile of its rows, if a weight gates those."""
     linker = Linker(graph, may_cut)
     weights = Gates(graph, find_sources(graph, inputs)).weights
-    found = next(regions(graph, linker, target.free_bytes / 2), None) if weights else None
-    if found is None:
-        return graph
-    seed, region = found
-    # The weights themselves are applied by cheap ops between the head's two halves.
-    first, last = graph.ops.index(region.ops[0]), graph.ops.index(region.ops[-1])
-    among = {*region.ops, *(op for op in graph.ops[first:last] if op.name in primitives.CHEAP)}
-    for axis in range(len(seed.shape)):
+    largest = islice(
+        regions(graph, linker, target.free_bytes / 2), _MOST_HEADS_TRIED if weights else 0
+    )
+    for seed, region, axis in ((s, r, k) for s, r in largest for k in range(len(s.shape))):
+        # The weights themselves are applied by cheap ops between the head's two halves.
+        first, last = graph.ops.index(region.ops[0]), graph.ops.index(region.ops[-1])
+        among = {*region.ops, *(op for op in graph.ops[first:last] if op.name in primitives.CHEAP)}
         cut = linker.spread(Cut(), (seed, axis), among)
         loops = (
             form_loops(graph, [cut])
@@ -127,8 +130,9 @@ class _Chain:
         sizes = [softmax.scores.shape[-1] for softmax in self._gates.softmaxes]
         sizes = sizes or [weight.shape[row_axis(weight)] for weight in self._gates.weights]
         full = max(sizes) if self._gates.depend_on_data else 0
-        shares = _LABELLED_SHARES if self._is_head else _LENGTH_SHARES
-        return sorted({round(full * share) for share in shares} - {0, full})
+        shares = _DEEP_LENGTH_SHARES if len(self._body.ops) > _DEEP_OPS else _LENGTH_SHARES
+        shares = _LABELLED_SHARES if self._is_head else shares
+        return sorted({_whole_vectors(full * share) for share in shares} & {*range(1, full)})
 
     def _useful_weights(self, length: int) -> list[Value] | None:
         """The fewest weights whose zeros save the work, or None if too little would be saved."""
@@ -211,6 +215,11 @@ class _Chain:
             jax_primitives.while_p, operands, outputs, params, self._loop.origin, tuple(regions)
         )
         return self._builder.keep(loop)[:-1]
+
+
+def _whole_vectors(length: float) -> int:
+    """Kernels are fastest on a multiple of 8 floats."""
+    return 8 * round(length / 8) if length > 16 else round(length)
 
 
 def _by_example(lengths: Any, blocks: int) -> Any:

@@ -45,7 +45,8 @@ def fence(graph: Graph, target: Target) -> Graph:
         result = next((v for v in op.outputs if v.is_inexact and v.size and _is_array(v)), None)
         if result and op.name not in primitives.CHEAP:
             latest = result
-        if result and op.origin.phase is Phase.BACKWARD and op.name not in primitives.MOVES:
+        is_anchor = op.name not in (primitives.CHEAP if cotangent else primitives.MOVES)
+        if result and op.origin.phase is Phase.BACKWARD and is_anchor:
             cotangent = result
     return builder.finish(graph.inputs, graph.outputs)
 

@@ -14,6 +14,7 @@ from jax.extend.core import primitives as jax_primitives
 from ir import primitives
 from ir.axes import SUM, Link
 from ir.builder import Builder
+from ir.constants import uniform_value
 from ir.cuts import Linker
 from ir.dead_code import remove_dead_code
 from ir.graph import Const, Graph, Op, Value
@@ -76,7 +77,8 @@ class _Sources:
             return (op, link) if link and link.extent % self._extent == 0 else None
         # Converted or reordered weights would otherwise all be alive for the whole loop.
         is_large = value.nbytes >= _SMALLEST_REPEATED_BYTES and op.name not in primitives.REDUCTIONS
-        if is_large or op.name in primitives.VIEWS:
+        is_uniform = uniform_value(value, self.linker.producer) is not None  # and should stay known
+        if is_large or is_uniform or op.name in primitives.VIEWS:
             return op, Link((None,) * len(op.inputs), (None,) * len(op.outputs), 0)
         return None
 

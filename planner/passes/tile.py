@@ -30,6 +30,8 @@ def tile_batch(graph: Graph, data: Sequence[Value], target: Target, indexed: boo
 
     # The best size may be another once the large values inside a tile are tiled too.
     finalists = sorted((graph, *tiled), key=score)[:_MOST_SIZES_REFINED]
+    if len(loops) > 1 and graph not in finalists:  # Tiling those alone may store less.
+        finalists.append(graph)
     return min(finalists, key=lambda each: score(tile_regions(each, target)))
 
 

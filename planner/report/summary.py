@@ -17,7 +17,7 @@ class Report:
         self.skipped = [name for name, layer in layers.items() if layer.role is Role.SKIPPED]
         self.flops = sum(map(count_flops, program.graph.ops))
         self.tile_counts = [
-            trips(op) for op in program.graph.ops if op.regions and not op.origin.layer
+            trips(op) for op in program.graph.ops if trips(op) > 1 and not op.origin.layer
         ]
         self.is_pruned = "prune" not in program.switches.disabled
 

@@ -1,0 +1,208 @@
+"""Padding and ignored labels are skipped at run time, and one plan serves every mask."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import planner
+from planner import cost
+from planner.target import Target
+from tests.helpers import assert_matches, by_path, normal, ops, reference, switches
+
+BATCH, LENGTH, WIDTH, WORDS = 7, 16, 8, 96
+LOWEST = float(np.finfo(np.float32).min)
+POSITIONS = np.arange(LENGTH)
+LENGTHS = np.array([[5], [16], [3], [9], [12], [2], [6]])
+RIGHT = POSITIONS < LENGTHS
+MASKS = {
+    "right": RIGHT,
+    "short": np.minimum(LENGTHS, 4) > POSITIONS,
+    "left": RIGHT[:, ::-1],
+    "holes": RIGHT & (POSITIONS % 3 != 1),
+    "none": np.ones_like(RIGHT),
+    "one example empty": RIGHT & (np.arange(BATCH) != 2)[:, None],
+}
+HIDE = {
+    "select -1e9": lambda scores, shown: jnp.where(shown, scores, -1e9),
+    "select -2.38e38": lambda scores, shown: jnp.where(~shown, -2.38e38, scores),
+    "add the minimum": lambda scores, shown: scores + (1.0 - shown) * LOWEST,
+    "add -inf": lambda scores, shown: scores + jnp.where(shown, 0.0, -jnp.inf),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class SmallMachine(Target):
+    """Has no overheads, so that tiny models are tiled and compacted as real ones are."""
+
+    free_bytes: int = 0
+    kernel_seconds: float = 0
+    weight_bytes_per_second: float = np.inf
+    memory_exponent: float = 1
+    bytes_worth_a_second: float = 2e11
+
+
+@pytest.fixture(autouse=True)
+def small_machine():
+    with mock.patch("planner.api.target_for", lambda *_: SmallMachine()):
+        yield
+
+
+def make_params():
+    names = ("query", "key", "value", "mlp")
+    blocks = [{n: normal(4 * k + j, WIDTH, WIDTH) for j, n in enumerate(names)} for k in range(2)]
+    return {"words": 8 * normal(9, WORDS, WIDTH), "blocks": blocks, "head": normal(10, WIDTH, 3)}
+
+
+def encode(params, tokens, shown, hide, key=None, shift=0.0):
+    x = params["words"][tokens]
+    for block in params["blocks"]:
+        scores = jnp.einsum("bqd,bkd->bqk", x @ block["query"], x @ block["key"]) / 8 + shift
+        x = x + jax.nn.softmax(hide(scores, shown)) @ (x @ block["value"]) / 2
+        x = x + jnp.tanh(x @ block["mlp"])
+        if key is not None:
+            key, draw = jax.random.split(key)
+            x = jnp.where(jax.random.bernoulli(draw, 0.8, x.shape), x, 0)
+    return x
+
+
+def classifier(pool, hide=HIDE["select -1e9"], key=None):
+    def loss(params, tokens, mask, shift=0.0):
+        hidden = encode(params, tokens, mask[:, None], hide, key, shift)
+        return jnp.square(pool(hidden, mask) @ params["head"]).mean()
+
+    return loss
+
+
+def first_token(hidden, _):
+    return hidden[:, 0]
+
+
+def masked_mean(hidden, mask):
+    return (hidden * mask[..., None]).sum(1) / jnp.maximum(mask.sum(1, keepdims=True), 1)
+
+
+TOKENS = np.random.default_rng(0).integers(WORDS, size=(BATCH, LENGTH))
+
+
+def chain(plan):
+    """The operations a tile of each outermost loop whose length the data decides."""
+    loops = [op for op in plan.runner.program.graph.ops if op.name == "while"]
+    return [sum(map(cost.count_flops, op.regions[0].ops)) for op in loops]
+
+
+def tiles_run(plan, *args):
+    """How many tiles each of those loops finishes."""
+    graph = plan.runner.program.graph
+    counters = tuple(op.outputs[-2] for op in graph.ops if op.name == "while")
+    counting = dataclasses.replace(graph, outputs=counters)
+    done = jax.jit(lambda *leaves: planner.emit.run_graph(counting, {}, *leaves))
+    return np.diff([0, *done(*jax.tree.leaves(args))]).tolist()
+
+
+def assert_exact(plan, loss, params, *args, has_aux=False):
+    paths = [path for path, entry in by_path(plan.trainable(params)).items() if entry is not None]
+    expected = reference(loss, params, *args, paths=paths, has_aux=has_aux)
+    assert_matches(plan(params, *args), expected)
+
+
+@pytest.mark.parametrize("hide", HIDE)
+def test_one_plan_serves_every_mask(hide):
+    loss, params = classifier(masked_mean, HIDE[hide]), make_params()
+    plan = planner.compile(loss, params, TOKENS, RIGHT)
+    flops = chain(plan)
+    assert len(flops) > 2
+    assert flops == sorted(set(flops))
+    for name, mask in MASKS.items():
+        if hide != "add -inf" or name != "one example empty":  # JAX gives NaN there
+            assert_exact(plan, loss, params, TOKENS, mask)
+
+
+def test_tiles_take_the_shortest_loop_that_fits():
+    params = make_params()
+    plan = planner.compile(classifier(first_token), params, TOKENS, RIGHT)
+    assert tiles_run(plan, params, TOKENS, RIGHT) == [4, 1, 1, 1]
+    assert tiles_run(plan, params, TOKENS, MASKS["none"]) == [0, 0, 0, BATCH]
+    assert plan.report.flops >= BATCH * chain(plan)[-1]
+
+
+def test_scores_below_the_fill_send_tiles_the_dense_way():
+    loss, params = classifier(first_token), make_params()
+    plan = planner.compile(loss, params, TOKENS, RIGHT, np.float32(0))
+    assert tiles_run(plan, params, TOKENS, RIGHT, np.float32(-1e10)) == [0, 0, 0, BATCH]
+    assert_exact(plan, loss, params, TOKENS, RIGHT, np.float32(-1e10))
+
+
+def test_dropout_draws_the_same_bits():
+    loss, params = classifier(first_token, key=jax.random.key(3)), make_params()
+    plan = planner.compile(loss, params, TOKENS, RIGHT)
+    assert tiles_run(plan, params, TOKENS, RIGHT)[0] > 0
+    assert_exact(plan, loss, params, TOKENS, RIGHT)
+
+
+@pytest.mark.parametrize("pool", [lambda h, _: h.mean(1), lambda h, _: h[:, -1]])
+def test_padding_that_leaks_is_computed(pool):
+    loss, params = classifier(pool), make_params()
+    assert_exact(planner.compile(loss, params, TOKENS, RIGHT), loss, params, TOKENS, RIGHT)
+
+
+def test_aux_keeps_its_padded_rows():
+    def loss(params, tokens, mask):
+        hidden = encode(params, tokens, mask[:, None], HIDE["select -1e9"])
+        return jnp.square(hidden[:, 0] @ params["head"]).mean(), hidden
+
+    params = make_params()
+    plan = planner.compile(loss, params, TOKENS, RIGHT, has_aux=True)
+    assert_exact(plan, loss, params, TOKENS, RIGHT, has_aux=True)
+
+
+def language_model(weigh, uses_mask):
+    def loss(params, tokens, mask, labels):
+        shown = jnp.tril(jnp.ones((1, LENGTH, LENGTH), bool)) & (
+            mask[:, None] if uses_mask else True
+        )
+        logits = encode(params, tokens, shown, HIDE["select -2.38e38"]) @ params["words"].T / 8
+        targets = jnp.maximum(labels, 0)[..., None]
+        losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), targets, -1)[..., 0]
+        return weigh(losses, labels).sum() / jnp.maximum((labels != -100).sum(), 1)
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("weigh", "uses_mask"),
+    [
+        (lambda losses, labels: losses * (labels != -100), True),
+        (lambda losses, labels: jnp.where(labels != -100, losses, 0), False),
+        (lambda losses, labels: jnp.where(labels == -100, 0, losses), True),
+    ],
+)
+def test_ignored_labels_skip_the_head_and_the_rows_after_them(weigh, uses_mask):
+    loss, params = language_model(weigh, uses_mask), make_params()
+    answers = np.where(RIGHT & (POSITIONS >= LENGTHS - 2), TOKENS, -100)
+    plan = planner.compile(loss, params, TOKENS, RIGHT, answers, trainable=["words", "blocks"])
+    assert tiles_run(plan, params, TOKENS, RIGHT, answers)[0] == 4
+    assert len(ops(plan, "while")) > len(chain(plan))  # the head has loops of its own
+    for mask in MASKS.values():
+        for labels in (answers, np.where(mask, TOKENS, -100), TOKENS, np.full_like(TOKENS, -100)):
+            assert_exact(plan, loss, params, TOKENS, mask, labels)
+
+
+def test_a_batch_of_masks_under_vmap():
+    loss, params = classifier(first_token), make_params()
+    step = planner.grad(loss, trainable="head")
+    masks = np.stack([MASKS["right"], MASKS["left"]])
+    got = jax.vmap(lambda mask: step(params, TOKENS, mask)["head"])(masks)
+    want = jax.vmap(lambda mask: jax.grad(loss)(params, TOKENS, mask)["head"])(masks)
+    np.testing.assert_allclose(got, want, rtol=0, atol=32 * 2**-23 * np.abs(want).max())
+
+
+def test_a_model_with_no_mask_and_a_disabled_pass_are_left_alone():
+    params = make_params()
+    unmasked = classifier(first_token, hide=lambda scores, _: scores)
+    assert not ops(planner.compile(unmasked, params, TOKENS, RIGHT), "while")
+    with switches(disable="compact"):
+        assert not ops(planner.compile(classifier(first_token), params, TOKENS, RIGHT), "while")
