@@ -15,7 +15,7 @@ from benchmarks.arguments import positive
 from benchmarks.markdown import figure, ratio, table
 from benchmarks.models import small
 from examples import finetune_minilm, minilm
-from examples.layers import Params, cross_entropy, init_dense
+from examples.layers import Params, init_dense
 from examples.partitioned import Loss, partition
 from examples.timing import seconds_in_turn
 
@@ -55,8 +55,9 @@ def hand_written(
 
 
 def compare(
-    loss: Loss, params: Params, patterns: Sequence[str], args: Sequence[Any], rounds: int
+    loss: Loss, params: Params, patterns: Sequence[str], args: Any, rounds: int, ahead: int = 1
 ) -> list[str]:
+    """The loop waits for a loss once in `ahead` steps."""
     optimizer, args = optax.adamw(1e-4), jax.device_put(args)
     steps = {
         "jax": hand_written(loss, params, patterns, optimizer, is_planned=False),
@@ -65,22 +66,26 @@ def compare(
     }
 
     def call(step: Callable[..., jax.Array]) -> None:
+        for _ in range(ahead - 1):
+            step(*args)
         step(*args).block_until_ready()
 
     calls = {name: partial(call, step) for name, step in steps.items()}
     seconds = seconds_in_turn(calls, rounds=rounds, at_least=0.02)
     ratios = [ratio(seconds["trainer"] / seconds[name]) for name in ("jax", "plan")]
-    return [*(figure(time, MICROSECOND) for time in seconds.values()), *ratios]
+    return [*(figure(time / ahead, MICROSECOND) for time in seconds.values()), *ratios]
 
 
-def mlp_row(widths: Sequence[int], patterns: Sequence[str], rounds: int) -> list[str]:
+def mlp_row(
+    widths: Sequence[int], patterns: Sequence[str], rounds: int, ahead: int = 1
+) -> list[str]:
     rng = np.random.default_rng(0)
-    args = rng.normal(size=(8, widths[0])).astype(np.float32), np.arange(8) % CLASSES
+    args = [rng.normal(size=(4, width)).astype(np.float32) for width in (widths[0], 2)]
 
-    def loss(params: Params, x: jax.Array, labels: jax.Array) -> jax.Array:
-        return cross_entropy(small.mlp(params, x), labels).mean()
+    def loss(params: Params, x: jax.Array, y: jax.Array) -> jax.Array:
+        return ((small.mlp(params, x) - y) ** 2).mean()
 
-    return compare(loss, small.init_mlp(rng, widths, CLASSES), patterns, args, 5 * rounds)
+    return compare(loss, small.init_mlp(rng, widths, 2), patterns, args, 5 * rounds, ahead)
 
 
 def minilm_row(rounds: int) -> list[str]:
@@ -94,8 +99,9 @@ def minilm_row(rounds: int) -> list[str]:
 
 
 ROWS: dict[str, Callable[[int], list[str]]] = {
-    "tiny-head": partial(mlp_row, (8, 8), ["head"]),
+    "tiny-head": partial(mlp_row, (4, 4), ["head"]),
     "tiny-top": partial(mlp_row, (32, 32, 32, 32), ["layers/2", "head"]),
+    "tiny-top-ahead": partial(mlp_row, (32, 32, 32, 32), ["layers/2", "head"], ahead=100),
     "minilm-top": minilm_row,
 }
 

@@ -79,7 +79,7 @@ def compare(plan: Any, baseline: PartitionedStep, params: Params, batch: Example
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.finetune_minilm", description=__doc__)
-    parser.add_argument("--epochs", type=int, default=2, help="default: %(default)s")
+    parser.add_argument("--epochs", type=int, default=3, help="default: %(default)s")
     epochs = parser.parse_args(argv).epochs
     if epochs < 1:
         parser.error("--epochs must be at least 1")

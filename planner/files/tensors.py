@@ -18,7 +18,7 @@ _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
 
 
 def is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def key_kind(array: Any) -> str | None:

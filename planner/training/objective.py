@@ -15,6 +15,7 @@ from planner.parts import Slice
 from planner.plan import Plan
 from planner.switches import raw_switches
 from planner.target import target_for
+from planner.training.arrays import without_weak_type
 from planner.training.regions import Parts
 from planner.trees import call_types, leaf_paths, param_paths
 
@@ -23,8 +24,8 @@ _SHAPES_BEFORE_WARNING = 6
 
 
 class Outcome(NamedTuple):
-    result: Any  # the loss, or `(loss, aux)`
     loss: Any
+    aux: Any
     state: Any
     grads: dict[int, Any]
     unwanted: Any  # An unpruned program must return these, or XLA would not compute them.
@@ -44,7 +45,10 @@ class Job:
     def arg_shapes(self) -> tuple[Any, ...]:
         return self.plan.shapes[2 if self.keywords else 1 :]
 
-    def run(self, captured: Any, params: Any, state: Any, key: Any, args: Any) -> Outcome:
+    def run(
+        self, captured: Any, params: Any, state: Any, key: Any, draws: Any, args: Any
+    ) -> Outcome:
+        key = None if key is None else jax.random.fold_in(key, draws)
         (value, grads), unwanted = self.plan.runner.run(
             captured, params, _plan_args(self.keywords, state, key, args)
         )
@@ -53,10 +57,13 @@ class Job:
             k: entries[k].value if isinstance(entries[k], Slice) else entries[k]
             for k, _ in self.parts
         }
-        loss, aux = value if self.has_aux or "state" in self.keywords else (value, None)
-        if "state" in self.keywords:
-            state, aux = aux if self.has_aux else (aux, None)
-        return Outcome((loss, aux) if self.has_aux else loss, loss, state, grads, unwanted)
+        if "state" not in self.keywords:
+            loss, aux = value if self.has_aux else (value, None)
+        elif self.has_aux:
+            loss, (state, aux) = value
+        else:
+            (loss, state), aux = value, None
+        return Outcome(loss, aux, jax.tree.map(without_weak_type, state), grads, unwanted)
 
 
 class Objective:

@@ -76,7 +76,8 @@ class Rule:
         state = self._survey()
         self.slots = find_slots(state, {optimizer.keys[k]: k for k in self.regions})
         self.slot_types, self._state_tree = jax.tree.flatten(state)
-        self.initial = jax.jit(self._initial, static_argnums=1)
+        # Zeros read no input, and only inputs that are kept tell `jit` which devices to use.
+        self.initial = jax.jit(self._initial, static_argnums=1, keep_unused=True)
 
     def names(self, scope: Scope) -> list[str]:
         return [slot.name for slot in self.slots if slot.scope is scope]
@@ -123,7 +124,7 @@ class Rule:
         )
         new = jax.tree.map(lambda x, y: jnp.where(go, x, y), new, old._replace(leaves=parts))
         leaves = {k: with_part(old.leaves[k], self.regions[k], new.leaves[k]) for k in parts}
-        return new._replace(leaves=leaves)
+        return Trained(leaves, new.moments, new.clocks, new.run)
 
     def _update(
         self,
@@ -136,12 +137,12 @@ class Rule:
         count = len(weights)
 
         def flat_update(*arrays: Any) -> list[Any]:
-            trees = (
+            grads, values = (
                 self._tree(dict(zip(weights, arrays[start : start + count], strict=True)))
                 for start in (0, count)
             )
             state = self._state_tree.unflatten(arrays[2 * count :])
-            return jax.tree.leaves(self._call_update(*trees, state))
+            return list(jax.tree.leaves(self._call_update(grads, values, state)))
 
         inputs = [Tracked(array) for array in (*grads.values(), *weights.values())]
         inputs += [_read(old, slot) for slot in self.slots]
@@ -210,7 +211,8 @@ class Rule:
             if _is_from_user(error):
                 raise
             raise self.refusal(
-                f"cannot run on the trainable gradients and parameters alone: {error}. {_NEEDS}"
+                "cannot run on gradients and parameters alone, with None for frozen leaves: "
+                f"{error}. {_NEEDS}"
             ) from error
         if _outline(updates) != _outline(weights):
             raise self.refusal(f"gives updates that are not shaped like the gradients. {_NEEDS}")

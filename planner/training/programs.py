@@ -3,59 +3,51 @@
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from numpy.typing import NDArray
 
-from planner.training.arrays import master_dtype, without_weak_type
+from planner.training.arrays import master_dtype
 from planner.training.objective import Job, Outcome
 from planner.training.optimizer import Rule, Trained
-
-# The entries of a tally. After them comes, for each gradient, whether it is finite.
-STEPS, DRAWS, IS_FINITE, FIRST_GRADIENT = range(4)
-
-
-class Carry(NamedTuple):
-    """What one call hands to the next. `large` is donated; `small` starts with the tally."""
-
-    large: list[Any]
-    small: list[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """How the arrays that an update changes lie in a carry."""
+    """How what an update changes lies in two lists: the donated arrays, and the others.
+
+    Clocks and the loss's state are not donated, since resting cohorts and callers share them.
+    """
 
     rule: Rule
     labels: Mapping[int, NDArray[Any]]
-    large_tree: Any
-    small_tree: Any
+    owned_tree: Any
+    shared_tree: Any
 
     @classmethod
     def of(
-        cls, rule: Rule, labels: Mapping[int, NDArray[Any]], trained: Trained, state: Any
+        cls, rule: Rule, labels: Mapping[int, NDArray[Any]], trained: Trained, carried: Any
     ) -> "Layout":
-        trees = map(jax.tree.structure, _halves(trained, state, tally=0))
-        return cls(rule, labels, *trees)
+        return cls(rule, labels, *map(jax.tree.structure, _halves(trained, carried)))
 
     @functools.cached_property
     def identity(self) -> Hashable:
         labels = tuple((array.shape, array.tobytes()) for array in self.labels.values())
-        return self.rule, labels, self.large_tree, self.small_tree
+        return self.rule, labels, self.owned_tree, self.shared_tree
 
-    def pack(self, trained: Trained, state: Any, tally: Any) -> Carry:
-        return Carry(*map(jax.tree.leaves, _halves(trained, state, tally)))
+    def pack(self, trained: Trained, carried: Any) -> list[list[Any]]:
+        return list(map(jax.tree.leaves, _halves(trained, carried)))
 
-    def unpack(self, large: list[Any], small: list[Any]) -> tuple[Trained, Any, Any]:
-        tally, clocks, run, state = self.small_tree.unflatten(small)
-        leaves, moments = self.large_tree.unflatten(large)
-        return Trained(leaves, moments, clocks, run), state, tally
+    def unpack(self, owned: list[Any], shared: list[Any]) -> tuple[Trained, Any]:
+        leaves, moments = self.owned_tree.unflatten(owned)
+        clocks, run, carried = self.shared_tree.unflatten(shared)
+        return Trained(leaves, moments, clocks, run), carried
 
 
-def _halves(trained: Trained, state: Any, tally: Any) -> tuple[Any, Any]:
-    return (trained.leaves, trained.moments), (tally, trained.clocks, trained.run, state)
+def _halves(trained: Trained, carried: Any) -> tuple[Any, Any]:
+    return (trained.leaves, trained.moments), (trained.clocks, trained.run, carried)
 
 
 class Programs:
@@ -66,60 +58,55 @@ class Programs:
         self._made: dict[Hashable, Callable[..., Any]] = {}
 
     def step(self, job: Job, layout: Layout) -> Callable[..., Any]:
-        """`(large, small, fixed, args)` to `(large, small, result, unwanted)`.
+        """`(owned, shared, fixed, args)` to `(owned, shared, loss, aux, unwanted)`.
 
         `fixed` is the frozen leaves, the key if there is one, and the plan's captured arrays.
+        Where anything is not finite, nothing changes and the loss is NaN: a separate flag would
+        add a tenth to a tiny step.
         """
 
-        def step(large: list[Any], small: list[Any], fixed: list[Any], args: Any) -> Any:
-            old, state, tally = layout.unpack(large, small)
+        def step(owned: list[Any], shared: list[Any], fixed: list[Any], args: Any) -> Any:
+            old, (state, draws) = layout.unpack(owned, shared)
             rest = iter(fixed)
             leaves = [
                 old.leaves[k] if k in old.leaves else next(rest)
                 for k in range(self._structure.num_leaves)
             ]
-            key = next(rest) if "key" in job.keywords else None
-            outcome, finite = self._run(job, list(rest), leaves, state, key, tally[DRAWS], args)
-            go = finite[0]
+            key = None if draws is None else next(rest)
+            outcome = job.run(
+                list(rest), self._structure.unflatten(leaves), state, key, draws, args
+            )
+            go = _finite(outcome).all() if self._check_finite else True
             new = layout.rule.apply(old, outcome.grads, layout.labels, go)
             state = jax.tree.map(functools.partial(_new_state_if, go), outcome.state, state)
-            tally = jnp.concatenate([tally[:IS_FINITE] + go, finite.astype(tally.dtype)])
-            return *layout.pack(new, state, tally), outcome.result, outcome.unwanted
+            carried = state, None if draws is None else draws + go
+            loss = jnp.where(go, outcome.loss, jnp.nan)
+            return *layout.pack(new, carried), loss, outcome.aux, outcome.unwanted
 
-        return self._jit(step, (job, layout.identity), donate=not _calls_host(job))
+        if not _calls_host(job):
+            return self._jit(step, (job, layout.identity), donate=True)
+        # A callback may raise in mid-step, so the old arrays are kept until the new ones exist.
+        program = self._jit(step, (job, layout.identity), donate=False)
+        return lambda *arguments: jax.block_until_ready(program(*arguments))
 
     def update(self, layout: Layout) -> Callable[..., Any]:
-        """`(large, small, grads)` to `(large, small)`."""
+        """Like a step, with the gradients for `fixed`, and None for the loss."""
 
-        def update(large: list[Any], small: list[Any], grads: dict[int, Any]) -> Any:
-            old, state, tally = layout.unpack(large, small)
-            new = layout.rule.apply(old, grads, layout.labels, True)
-            return tuple(layout.pack(new, state, tally.at[STEPS].add(1)))
+        def update(owned: list[Any], shared: list[Any], grads: dict[int, Any], _: Any) -> Any:
+            old, carried = layout.unpack(owned, shared)
+            return *layout.pack(layout.rule.apply(old, grads, layout.labels, True), carried), None
 
         return self._jit(update, layout.identity, donate=True)
 
     def backward(self, job: Job) -> Callable[..., Any]:
-        """`(captured, leaves, state, key, draws, args)` to the outcome and what is finite in it."""
+        """Takes what `job.run` does. Gives its outcome, and flags for what is finite in that."""
 
         def backward(*arguments: Any) -> Any:
-            outcome, finite = self._run(job, *arguments)
+            outcome = job.run(*arguments)
             grads = {k: g.astype(master_dtype(g.dtype)) for k, g in outcome.grads.items()}
-            return outcome._replace(grads=grads), finite
+            return outcome._replace(grads=grads), _finite(outcome)
 
         return self._jit(backward, job, donate=False)
-
-    def _run(
-        self, job: Job, captured: Any, leaves: Any, state: Any, key: Any, draws: Any, args: Any
-    ) -> tuple[Outcome, Any]:
-        """The flags say whether all is finite, and then whether each gradient is."""
-        key = None if key is None else jax.random.fold_in(key, draws)
-        outcome = job.run(captured, self._structure.unflatten(leaves), state, key, args)
-        state = jax.tree.map(lambda leaf: without_weak_type(_as_array(leaf)), outcome.state)
-        finite = jnp.ones(1 + len(outcome.grads), bool)
-        if self._check_finite:
-            each = jnp.stack([jnp.isfinite(g).all() for g in outcome.grads.values()])
-            finite = jnp.concatenate([(each.all() & jnp.isfinite(outcome.loss))[None], each])
-        return outcome._replace(state=state), finite
 
     def _jit(self, function: Callable[..., Any], key: Hashable, donate: bool) -> Callable[..., Any]:
         if key not in self._made:
@@ -127,8 +114,9 @@ class Programs:
         return self._made[key]
 
 
-def _as_array(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+def _finite(outcome: Outcome) -> Any:
+    """A flag for each gradient, then one for the loss."""
+    return jnp.stack([jnp.isfinite(x).all() for x in (*outcome.grads.values(), outcome.loss)])
 
 
 def _new_state_if(go: Any, new: Any, old: Any) -> Any:
@@ -136,6 +124,5 @@ def _new_state_if(go: Any, new: Any, old: Any) -> Any:
 
 
 def _calls_host(job: Job) -> bool:
-    """A callback may raise in mid-step, and donated weights would be lost with the step."""
     ops = job.plan.runner.program.graph.walk()
     return any(op.has_effects or "callback" in op.name or op.name == "call_model" for op in ops)

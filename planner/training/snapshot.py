@@ -17,7 +17,7 @@ class Snapshot:
     optimizer: OptimizerState = field(default_factory=OptimizerState)
     gradients: Gradients = field(default_factory=dict)
     steps: int = 0  # updates so far
-    draws: int = 0  # backward passes so far, each of which had its own key
+    draws: int = 0  # keys drawn from `key` so far
 
     def with_trained(self, trained: Trained) -> "Snapshot":
         leaves = [trained.leaves.get(k, leaf) for k, leaf in enumerate(self.leaves)]

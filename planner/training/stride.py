@@ -1,9 +1,10 @@
 """A run of updates to one set of parts, with the arrays kept as the programs take them."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Container, Hashable
 from dataclasses import replace
-from itertools import chain, starmap
+from itertools import chain, count, starmap
 from typing import Any
 
 import jax
@@ -11,27 +12,32 @@ import numpy as np
 
 from planner.training.objective import Job
 from planner.training.optimizer import Rule
-from planner.training.programs import DRAWS, FIRST_GRADIENT, STEPS, Layout
+from planner.training.programs import Layout
 from planner.training.snapshot import Snapshot
+
+# To sleep and be woken takes longer than a tiny step, so a wait polls first, for about 50 µs.
+_POLLS = range(500)
 
 
 class Stride:
     """`lent` has the ids of arrays that others may hold. Those are copied, as updates donate."""
 
-    def __init__(self, start: Snapshot, rule: Rule, lent: Container[int]) -> None:
+    def __init__(
+        self, start: Snapshot, rule: Rule, lent: Container[int], check_finite: bool
+    ) -> None:
         trained = start.optimizer.take(rule, start.leaves)
+        draws = None if start.key is None else jax.device_put(np.uint32(start.draws))
         self.parts = start.optimizer.active
-        self.layout = Layout.of(rule, start.optimizer.labels(), trained, start.state)
-        tally = np.ones(FIRST_GRADIENT + len(trained.leaves), np.uint32)
-        tally[[STEPS, DRAWS]] = start.steps, start.draws
-        large, small = self.layout.pack(trained, start.state, jax.device_put(tally))
-        large = [jax.device_put(x, may_alias=False) if id(x) in lent else x for x in large]
+        self.layout = Layout.of(rule, start.optimizer.labels(), trained, (start.state, draws))
+        owned, shared = self.layout.pack(trained, (start.state, draws))
+        owned = [jax.device_put(x, may_alias=False) if id(x) in lent else x for x in owned]
         # Holding on to the first arrays would keep a second copy of them alive.
         self._rest = start.with_trained(jax.tree.map(lambda _: None, trained))
         self._fixed = [leaf for k, leaf in enumerate(start.leaves) if k not in trained.leaves]
         self._fixed += [] if start.key is None else [start.key]
-        self._first_tally = small[0]
-        self.latest: deque[Any] = deque([(large, small)], maxlen=1)
+        self._check_finite, self._calls = check_finite, count(1)
+        # The latest call's outputs, which start with the next one's inputs, and its number.
+        self.latest: deque[Any] = deque([((owned, shared, None), 0)], maxlen=1)
         # For each signature seen: the program, its fixed arguments and its job.
         self.steps: dict[Hashable, tuple[Callable[..., Any], list[Any], Job]] = {}
 
@@ -43,24 +49,37 @@ class Stride:
     def fixed_arguments(self, job: Job) -> list[Any]:
         return [*self._fixed, *job.plan.runner.captured]
 
-    def advance(self, program: Callable[..., Any], *arguments: Any) -> Any:
-        """Runs `program` on the carry, and returns its outputs, which start with the next carry."""
+    def advance(self, program: Callable[..., Any], fixed: Any, args: Any) -> Any:
+        """Runs a step or an update, and returns its outputs."""
         latest = self.latest
+        before = latest[0][0]
         # No Python runs between the call that takes the donated arrays and the storing of their
         # successors, so a KeyboardInterrupt cannot fall between the two.
-        latest.extend(starmap(program, (latest[0][:2] + arguments,)))
-        return latest[0]
+        calls = starmap(program, ((before[0], before[1], fixed, args),))
+        latest.extend(zip(calls, self._calls))  # noqa: B905 (The keyword is slow to parse.)
+        return latest[0][0]
+
+    def has_failed(self, loss: Any) -> bool:
+        """Whether the step that gave this loss was left undone, as something was not finite."""
+        if not self._check_finite:
+            return False
+        is_ready = loss.is_ready
+        for _ in _POLLS:
+            if is_ready():
+                break
+        return not math.isfinite(np.asarray(loss))
 
     def step_count(self) -> int:
-        return int(np.asarray(self.latest[0][1][0])[STEPS])
+        (_, _, loss, *_), calls = self.latest[0]
+        return int(self._rest.steps + calls - (loss is not None and self.has_failed(loss)))
 
     def snapshot(self) -> Snapshot:
-        trained, state, tally = self.layout.unpack(*self.latest[0][:2])
-        counts = np.asarray(tally).tolist()
+        (owned, shared, *_), calls = self.latest[0]
+        trained, (state, draws) = self.layout.unpack(owned, shared)
         return replace(
             self._rest.with_trained(trained),
             state=state,
-            gradients=self._rest.gradients if tally is self._first_tally else {},
-            steps=counts[STEPS],
-            draws=counts[DRAWS],
+            gradients={} if calls else self._rest.gradients,
+            steps=self.step_count(),
+            draws=self._rest.draws if draws is None else int(draws),
         )

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ir import compat
 from planner.errors import PlanError
 from planner.files.names import some_names
 from planner.layer_graph import LayerGraph
@@ -18,18 +17,18 @@ from planner.parts import Index, as_part
 from planner.plan import Plan
 from planner.selection import select
 from planner.sizes import parse_budget
-from planner.switches import raw_switches
 from planner.training import gradients
 from planner.training.arrays import on_device, without_weak_type
 from planner.training.base import Base
 from planner.training.batches import Position, source_of
 from planner.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from planner.training.interrupts import uninterrupted
-from planner.training.objective import Job, Objective
+from planner.training.objective import Job, Objective, Outcome
 from planner.training.optimizer import Optimizer
-from planner.training.programs import IS_FINITE, Programs
+from planner.training.programs import Programs
 from planner.training.progress import History, progress_bar
 from planner.training.regions import Parts
+from planner.training.signature import signature_reader
 from planner.training.snapshot import Snapshot
 from planner.training.stride import Stride
 from planner.trees import param_paths
@@ -73,7 +72,7 @@ class Trainer:
         self._objectives: list[Objective] = []
         self._latest_args: dict[Objective, Any] = {}
         self._job: Job | None = None
-        self._is_placed = jax.device_count() > 1 or jax.default_backend() != "cpu"
+        self._signature = signature_reader()
         self._lent = set(map(id, leaves))  # Arrays that others may hold are never donated.
         state = jax.tree.map(without_weak_type, on_device(state, "state"))
         self._current: Snapshot | Stride = Snapshot(leaves, state, _checked_key(key))
@@ -98,8 +97,13 @@ class Trainer:
 
     @property
     def opt_state(self) -> Any:
-        """A pytree of arrays. A leaf's entries appear with its first update."""
-        tree = self._settle().optimizer.as_tree(self._paths)
+        """A pytree of arrays. A leaf unfrozen late gets its entries at its first update."""
+        now = self._settle()
+        state = now.optimizer
+        if not state.records:  # Shown but not kept: a plan may yet find some leaves unreachable.
+            parts = self._job.parts if self._job else self._selection
+            state = state.activated(self._optimizer, parts, now.leaves, self._paths)
+        tree = state.as_tree(self._paths)
         self._lent.update(map(id, jax.tree.leaves(tree)))
         return tree
 
@@ -119,7 +123,7 @@ class Trainer:
         self._follow_graph()
         if self._job is None and self._objective in self._latest_args:
             self._job = self._plan_for(self._peek(), self._latest_args[self._objective])
-        return self._job and self._job.plan
+        return self._job.plan if self._job else None
 
     @property
     def step_count(self) -> int:
@@ -140,25 +144,26 @@ class Trainer:
         if type(stride) is not Stride or (known := stride.steps.get(signature)) is None:
             return self._first_step(signature, args)
         program, fixed, self._job = known
-        return self._checked(stride.advance(program, fixed, args), self._job)
+        _, _, loss, aux, _ = stride.advance(program, fixed, args)
+        if stride.has_failed(loss):
+            raise self._failure(args)
+        return (loss, aux) if self._has_aux else loss
 
     def backward(self, *args: Any, weight: float = 1.0) -> Any:
         """Adds this batch's gradient to a weighted mean. With weight 0, it changes nothing."""
         weight = _checked_weight(weight)
         self._follow_graph()
         now = self._settle()
-        job = self._job_for(now, args)
-        outcome, finite = self._programs.backward(job)(
-            job.plan.runner.captured, now.leaves, now.state, now.key, np.uint32(now.draws), args
-        )
+        job, outcome, is_finite = self._gradients(now, args)
         if weight:
-            if self._check_finite and not (flags := np.asarray(finite))[0]:
-                raise self._non_finite(job, outcome.loss, flags[1:])
+            if self._check_finite and not np.asarray(is_finite).all():
+                raise self._non_finite(job, outcome.loss, is_finite)
             held = gradients.accumulated(
                 now.gradients, outcome.grads, dict(job.parts), weight, now.leaves
             )
-            self._current = replace(now, gradients=held, state=outcome.state, draws=now.draws + 1)
-        return outcome.result
+            draws = now.draws + (now.key is not None)
+            self._current = replace(now, gradients=held, state=outcome.state, draws=draws)
+        return (outcome.loss, outcome.aux) if self._has_aux else outcome.loss
 
     def update(self) -> None:
         """Applies the held gradient and clears it. With none held, it does nothing."""
@@ -167,7 +172,7 @@ class Trainer:
             stride = self._stride(tuple((k, held[k].region) for k in sorted(held)))
             means = {k: pending.mean for k, pending in held.items()}
             with uninterrupted():
-                stride.advance(self._programs.update(stride.layout), means)
+                stride.advance(self._programs.update(stride.layout), means, ())
                 self._settle()  # This lets go of the gradients.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -181,11 +186,8 @@ class Trainer:
         objective = self._objective if loss_fn is None else self._objective_of(loss_fn)
         graph = objective.loss_fn if isinstance(objective.loss_fn, LayerGraph) else None
         params = self._structure.unflatten(self._peek().leaves)
-        trainable, flags = selection, None
-        if selection is None and graph is not None:
-            flags = graph.selection()
-            trainable = {name: flags.get(name, True) for name in params}
-        choices = enumerate(select(trainable, params))
+        flags = graph.trainable(params) if graph and selection is None else None
+        choices = enumerate(select(selection if flags is None else flags, params))
         parts = tuple((k, part if isinstance(part, Index) else None) for k, part in choices if part)
         if not parts:
             raise PlanError(
@@ -288,29 +290,11 @@ class Trainer:
         graph, (revision, flags) = self._graph, self._graph_seen
         if graph is None or graph.revision == revision:
             return
-        if flags is not None and graph.selection() != flags:
+        if flags is not None and not graph.selection().items() <= flags.items():
             self.set_trainable(None)
         else:
             self._select(self._selection, self._settle())
             self._graph_seen = graph.revision, flags
-
-    def _signature(self, args: tuple[Any, ...]) -> Hashable:
-        """Tells calls apart at least as finely as plans do, and is quick to make."""
-        leaves, structure = jax.tree_util.tree_flatten(args)
-        types = [
-            getattr(leaf, "aval", None)
-            or (getattr(leaf, "shape", ()), getattr(leaf, "dtype", None))
-            for leaf in leaves
-        ]
-        places = [getattr(leaf, "sharding", None) for leaf in leaves] if self._is_placed else ()
-        return (
-            structure,
-            raw_switches(),
-            compat.trace_settings(),
-            *map(type, leaves),
-            *types,
-            *places,
-        )
 
     def _first_step(self, signature: Hashable, args: tuple[Any, ...]) -> Any:
         now = self._peek()
@@ -323,10 +307,19 @@ class Trainer:
         del now  # It may hold the arrays that the stride has copied.
         program, fixed = self._programs.step(job, stride.layout), stride.fixed_arguments(job)
         with uninterrupted():  # On a program's first call, Python runs after the donation.
-            outputs = stride.advance(program, fixed, args)
+            _, _, loss, aux, _ = stride.advance(program, fixed, args)
         if job.keeps_state_types:
             stride.steps[signature] = program, fixed, job
-        return self._checked(outputs, job)
+        if stride.has_failed(loss):
+            raise self._failure(args)
+        return (loss, aux) if self._has_aux else loss
+
+    def _gradients(self, now: Snapshot, args: tuple[Any, ...]) -> tuple[Job, Outcome, Any]:
+        job, params = self._job_for(now, args), self._structure.unflatten(now.leaves)
+        outcome, is_finite = self._programs.backward(job)(
+            job.plan.runner.captured, params, now.state, now.key, np.uint32(now.draws), args
+        )
+        return job, outcome, is_finite
 
     def _job_for(self, now: Snapshot, args: tuple[Any, ...]) -> Job:
         leaves = jax.tree.leaves(args)
@@ -349,23 +342,22 @@ class Trainer:
         state = now.optimizer.activated(self._optimizer, parts, now.leaves, self._paths)
         self._base.remember(now, parts)
         self._current = Stride(
-            replace(now, optimizer=state), self._optimizer.rule(parts), self._lent
+            replace(now, optimizer=state),
+            self._optimizer.rule(parts),
+            self._lent,
+            self._check_finite,
         )
         # Only arrays at rest can still be lent; the ids of others will be reused.
         self._lent &= self._current.resting_ids()
         return self._current
 
-    def _checked(self, outputs: Any, job: Job) -> Any:
-        _, small, result, _ = outputs
-        if self._check_finite and not (tally := np.asarray(small[0]))[IS_FINITE]:
-            loss = result[0] if self._has_aux else result
-            raise self._non_finite(job, loss, tally[IS_FINITE + 1 :])
-        return result
+    def _failure(self, args: tuple[Any, ...]) -> PlanError:
+        """A failed step says only that it failed, so its gradients are computed again."""
+        job, outcome, is_finite = self._gradients(self._settle(), args)
+        return self._non_finite(job, outcome.loss, is_finite)
 
-    def _non_finite(
-        self, job: Job, loss: Any, is_finite: Sequence[Any] | NDArray[Any]
-    ) -> PlanError:
-        pairs = zip(job.parts, is_finite, strict=True)
+    def _non_finite(self, job: Job, loss: Any, is_finite: Any) -> PlanError:
+        pairs = zip(job.parts, np.asarray(is_finite)[:-1], strict=True)
         names = some_names([self._paths[k] for (k, _), flag in pairs if not flag])
         found = (
             f"the gradient of {names} is not finite" if names else "a non-finite loss cannot train"

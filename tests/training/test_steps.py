@@ -136,6 +136,15 @@ def test_what_is_not_finite_is_named_and_never_reaches_the_weights(method, args,
     assert everything(trainer) == before
 
 
+def test_a_first_step_that_fails_leaves_the_state_at_its_start():
+    trainer = make_trainer()
+    before = everything(trainer)
+    assert sum(leaf.size for leaf in jax.tree.leaves(trainer.opt_state)) == 2 * 10 + 1
+    with pytest.raises(planner.NonFiniteError, match="step 1 "):
+        trainer.step(batch()[0] * np.nan, batch()[1])
+    assert everything(trainer) == before
+
+
 def test_without_the_check_the_optimizer_decides_about_nans():
     trainer = make_trainer(optax.apply_if_finite(optax.sgd(0.1), 2), check_finite=False)
     assert np.isnan(trainer.step(batch()[0] * np.nan, batch()[1]))
@@ -158,7 +167,7 @@ def test_no_prune_is_seen_in_mid_run_and_really_runs_the_frozen_backward_pass(mo
     pruned = trainer.plan
     monkeypatch.setenv("PLANNER_NO_PRUNE", "1")
     trainer.step(*batch(1))
-    unwanted = trainer._current.latest[0][-1]
+    unwanted = trainer._current.latest[0][0][-1]
     assert sorted(gradient.shape for gradient in unwanted) == [(3, 4), (4,), (5, 2), (5, 3)]
     assert trainer.plan.report.flops > pruned.report.flops
     trainer.backward(*batch(2))
