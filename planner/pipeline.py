@@ -31,6 +31,7 @@ from planner.passes.simplify import simplify, simplify_indexing
 from planner.passes.split import split
 from planner.passes.tile import tile_batch
 from planner.passes.tile_regions import tile_regions
+from planner.passes.unflatten import unflatten
 from planner.switches import Switches
 from planner.target import Target
 from planner.trace import Model, as_one_op
@@ -90,7 +91,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     is_rewritable = not any(value.is_on_mesh for value in graph.inputs)
     if is_rewritable:
         parts = {v: index.box(v.shape) for v, index in selected.items() if index is not None}
-        graph = run("simplify", simplify_indexing, graph)
+        graph = run("simplify", lambda graph: unflatten(simplify_indexing(graph)), graph)
         graph = run("split", split, graph, parts)
         graph = run("reorder", reorder, graph, Phase.FORWARD, target)
         graph = run("share", share, graph, target)
@@ -108,7 +109,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     graph = record("differentiate" if everything else "prune", inline_calls(graph))
 
     if is_rewritable:
-        graph = run("simplify", simplify, graph)
+        graph = run("simplify", lambda graph: unflatten(simplify(graph)), graph)
         graph = run("reorder", reorder, graph, Phase.BACKWARD, target)
         graph = run("narrow", narrow, graph)
         graph = run("lower", lower, graph, target)

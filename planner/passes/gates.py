@@ -72,7 +72,11 @@ class Gates:
         forward = [op for op in graph.ops if op.origin.phase is Phase.FORWARD]
         weights = (weight for op in forward for weight in self._weights(op))
         self.weights = list(dict.fromkeys(self.first.get(value, value) for value in weights))
-        found = (self._softmax(op) for op in forward if op.name == "exp")
+        # A user's checkpoint may spell a softmax otherwise the second time.
+        exps = (
+            op for op in graph.ops if op.name == "exp" and op.origin.phase is not Phase.BACKWARD
+        )
+        found = (self._softmax(op) for op in exps if self.first[op.outputs[0]] is op.outputs[0])
         self.softmaxes = [softmax for softmax in found if softmax]
 
     def source(self, value: Value) -> Source:
@@ -120,7 +124,7 @@ class Gates:
         while pending:
             value, axis = pending.pop()
             for op in self._consumers.get(value, ()):
-                if op.origin.phase is not Phase.FORWARD:
+                if op.origin.phase is not self.producer[weights].origin.phase:
                     continue
                 position = op.inputs.index(value)
                 link = next((k for k in axes.links(op) if k.inputs[position] == axis), None)
