@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from decimal import Decimal
 from typing import Any
 
 from planner.errors import PlanError
@@ -17,7 +18,7 @@ def parse_budget(budget: Any) -> int | None:
     if isinstance(budget, str) and (match := _SIZE.fullmatch(budget.strip())):
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        return int(float(number) * (1024 if binary else 1000) ** power)
+        return int(Decimal(number) * (1024 if binary else 1000) ** power)
     is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
     if is_number and 0 <= budget < math.inf:
         return int(budget)

@@ -1,6 +1,7 @@
 """Finds, at planning, the scores that a mask rules out whatever the inputs are."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,13 @@ from ir.jaxpr import from_jaxpr
 # No score that a model can work with survives being added to this, or makes up for it.
 AS_GOOD_AS_INFINITE = -1e30
 _DEEPEST_MASK = 16
+_LARGEST_MODERATE = 1e12  # even a product of two is far from making up for a hidden score's fill
+
+# Their results are moderate whatever they read; and those that are when their operands are.
+_MAKES_MODERATE = primitives.PRODUCTS | {"cos", "logistic", "sin", "tanh"}
+_KEEPS_MODERATE = primitives.MOVES - {"bitcast_convert_type"} | {
+    *("abs", "add", "convert_element_type", "div", "max", "min", "mul", "neg", "select_n", "sub")
+}
 
 
 class _Bounds(NamedTuple):
@@ -60,6 +68,7 @@ class MaskFinder:
     def __init__(self, producer: Mapping[Value, Op], consumers: Mapping[Value, list[Op]]) -> None:
         self._producer, self._consumers = producer, consumers
         self._bounds: dict[Value, _Bounds] = {}
+        self._moderate: dict[Value, bool] = {}
 
     def masking(self, op: Op) -> Masking | None:
         shape = op.outputs[0].shape if op.name in ("select_n", "add") else ()
@@ -69,18 +78,22 @@ class MaskFinder:
         found = self._selected(op) if op.name == "select_n" else shift and self._biased(op)
         if not found or op.inputs[found[0]].shape != shape:
             return None
-        scores, bounds, is_infinite = found
+        scores, bounds, fill = found
         axes = [axis for axis, size in enumerate(bounds.maybe.shape) if size > 1]
         if len(axes) != 2 or axes[1] != len(shape) - 1:
             return None
         # A row with nothing visible attends evenly to every key, the hidden ones too.
-        vanishes = shift is not None and is_infinite and bounds.surely.any(axis=-1).all()
+        vanishes = shift is not None and bounds.surely.any(axis=-1).all()
+        if vanishes and fill != -np.inf:
+            # So does a row whose visible scores an earlier mask has made as low as the fill.
+            is_low = fill <= AS_GOOD_AS_INFINITE
+            vanishes = is_low and self._is_moderate(op.inputs[scores], _DEEPEST_MASK)
         if op.name == "add" and not vanishes:
             return None
         return Masking(scores, axes[0], bounds.maybe.squeeze(), shift if vanishes else None)
 
-    def _selected(self, op: Op) -> tuple[int, _Bounds, bool] | None:
-        """For `select(mask, scores, fill)` either way round: the scores, and where they show."""
+    def _selected(self, op: Op) -> tuple[int, _Bounds, float] | None:
+        """For `select(mask, scores, fill)` either way round: scores, where they show, and fill."""
         if len(op.inputs) != 3 or op.inputs[0].shape != op.outputs[0].shape:
             return None
         for scores, fill in ((2, 1), (1, 2)):
@@ -88,16 +101,43 @@ class MaskFinder:
             if isinstance(number, float):
                 bounds = self._nonzero(op.inputs[0], _DEEPEST_MASK)
                 shown = bounds if scores == 2 else bounds.inverted()
-                return scores, shown, number <= AS_GOOD_AS_INFINITE
+                return scores, shown, number
         return None
 
-    def _biased(self, op: Op) -> tuple[int, _Bounds, bool] | None:
+    def _biased(self, op: Op) -> tuple[int, _Bounds, float] | None:
         for scores, bias in ((0, 1), (1, 0)):
             known = known_array(op.inputs[bias], self._producer)
             if known is not None and known.ndim and not np.iscomplexobj(known):
                 values = compact(known).astype(np.float64)
-                return scores, _Bounds(values > -1e9, ~(values <= AS_GOOD_AS_INFINITE)), True
+                hidden = values <= AS_GOOD_AS_INFINITE
+                fill = float(values.max(where=hidden, initial=-np.inf))
+                return scores, _Bounds(values > -1e9, ~hidden), fill
         return None
+
+    def _is_moderate(self, value: Value, depth: int) -> bool:
+        """Whether it is made of products and small constants, with no room for another mask."""
+        if value not in self._moderate:
+            self._moderate[value] = self._find_moderate(value, depth)
+        return self._moderate[value]
+
+    def _find_moderate(self, value: Value, depth: int) -> bool:
+        op = self._producer.get(value)
+        if not value.is_inexact or (op is not None and op.name in _MAKES_MODERATE):
+            return True
+        if (known := known_array(value, self._producer)) is not None:
+            return bool((np.abs(compact(known).astype(np.complex128)) <= _LARGEST_MODERATE).all())
+        if op is None or not depth:
+            return False
+        operands: Sequence[Value] = op.inputs
+        if op.name == "div":
+            operands = operands[:1]
+        elif op.name == "mul":
+            operands = [v for v in operands if not self._is_temperature(v)] or operands
+        return op.name in _KEEPS_MODERATE and all(self._is_moderate(v, depth - 1) for v in operands)
+
+    def _is_temperature(self, factor: Value) -> bool:
+        """A factor that is computed at run time, and is the same for a whole matrix of scores."""
+        return math.prod(factor.shape[-2:]) == 1 and known_array(factor, self._producer) is None
 
     def _nonzero(self, value: Value, depth: int) -> _Bounds:
         if value not in self._bounds:

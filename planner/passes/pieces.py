@@ -79,6 +79,8 @@ class Pieces:
     def cut(self, value: Value, axis: int, start: int, stop: int) -> Value:
         if (start, stop) == (0, value.shape[axis]):
             return value
+        if start == stop:
+            return self._builder.slice(value, axis, start, stop)
         if value in self.fills:
             shape = (*value.shape[:axis], stop - start, *value.shape[axis + 1 :])
             return self.filled(value.resized(shape), self.fills[value])

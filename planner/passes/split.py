@@ -50,7 +50,7 @@ def _split_scan(builder: Builder, op: Op, parts: Mapping[Value, Box]) -> list[Va
     stacks = op.inputs[consts + carries :]
     trained = [parts[value][0] for value in stacks if value in parts]
     edges = {0, length, *(edge for window in trained for edge in (window.start, window.stop))}
-    if len(edges) == 2:
+    if len(edges) <= 2:
         return None
     stretches = []
     for start, stop in pairwise(sorted(edges)):
