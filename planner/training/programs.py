@@ -7,11 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpy.typing import NDArray
 
 from planner.training.arrays import master_dtype
 from planner.training.objective import Job, Outcome
 from planner.training.optimizer import Rule, Trained
+
+_SMALL_SIZE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +79,7 @@ class Programs:
             outcome = job.run(
                 list(rest), self._structure.unflatten(leaves), state, key, draws, args
             )
-            go = _finite(outcome).all() if self._check_finite else True
+            go = _is_all_finite(outcome) if self._check_finite else True
             new = layout.rule.apply(old, outcome.grads, layout.labels, go)
             state = jax.tree.map(functools.partial(_new_state_if, go), outcome.state, state)
             carried = state, None if draws is None else draws + go
@@ -117,6 +120,18 @@ class Programs:
 def _finite(outcome: Outcome) -> Any:
     """A flag for each gradient, then one for the loss."""
     return jnp.stack([jnp.isfinite(x).all() for x in (*outcome.grads.values(), outcome.loss)])
+
+
+def _is_all_finite(outcome: Outcome) -> Any:
+    """On one device, small arrays share one dot product, as a reduction each is slow to launch."""
+    arrays = [outcome.loss, *outcome.grads.values()]
+    if jax.device_count() == 1:
+        small = [x.ravel().astype(master_dtype(x.dtype)) for x in arrays if x.size <= _SMALL_SIZE]
+        joined = jnp.concatenate(small, dtype=np.result_type(*(x.dtype for x in small)))
+        # Scaled down, finite values cannot overflow in the sum.
+        total = joined @ jnp.full_like(joined, 2.0**-40)
+        arrays = [total, *(x for x in arrays if x.size > _SMALL_SIZE)]
+    return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in arrays))
 
 
 def _new_state_if(go: Any, new: Any, old: Any) -> Any:

@@ -15,6 +15,14 @@ from tests.training.toys import assert_close, batch, everything, make_trainer
 NUMBERS = np.arange(7, dtype=np.float32)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def recording(**options):
     """Its history tells which examples each batch had, as the bits of a number."""
 

@@ -136,6 +136,22 @@ def test_what_is_not_finite_is_named_and_never_reaches_the_weights(method, args,
     assert everything(trainer) == before
 
 
+@pytest.mark.parametrize("size", [8, 5000])
+def test_the_largest_finite_gradients_pass_and_one_infinite_entry_does_not(size):
+    @jax.custom_vjp
+    def loss(w, gradient):
+        return 0.0
+
+    loss.defvjp(lambda w, gradient: (0.0, gradient), lambda gradient, _: (gradient, None))
+    trainer = planner.Trainer(loss, jnp.zeros(size), optax.sign_sgd(1.0))
+    gradient = np.full(size, np.finfo(np.float32).max)
+    trainer.step(gradient)
+    gradient[3] = -np.inf
+    with pytest.raises(planner.NonFiniteError, match="step 2 "):
+        trainer.step(gradient)
+    assert trainer.params.tolist() == [-1] * size
+
+
 def test_a_first_step_that_fails_leaves_the_state_at_its_start():
     trainer = make_trainer()
     before = everything(trainer)
