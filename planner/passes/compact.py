@@ -6,7 +6,7 @@ it was, so any mask gives the right result. The rows of a loss head are sorted l
 ones first, as a single tile.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -36,6 +36,7 @@ _DEEP_OPS = 2500
 _LABELLED_SHARES = (1 / 4, 1 / 2)
 _MOST_WEIGHTS_TRIED = 4
 _MOST_HEADS_TRIED = 2
+_MOST_DENSE_SLOWDOWN = 1.04
 
 
 def input_sources(graph: Graph, data: Sequence[Value]) -> list[Source]:
@@ -51,10 +52,15 @@ def may_have_dead_rows(graph: Graph, data: Sequence[Value], target: Target) -> b
 
 def compact(graph: Graph, data: Sequence[Value], target: Target) -> Graph:
     inputs = input_sources(graph, data)
-    return _compact_head(_compact_loops(graph, inputs, target), inputs, target)
+    return _compact_head(_each_loop(graph, inputs, target, _Chain.write), inputs, target)
 
 
-def _compact_loops(graph: Graph, inputs: Sequence[Source], target: Target) -> Graph:
+def _each_loop(
+    graph: Graph,
+    inputs: Sequence[Source],
+    target: Target,
+    write: Callable[["_Chain"], Sequence[Value]],
+) -> Graph:
     sources = find_sources(graph, inputs)
     builder = Builder()
     for op in graph.ops:
@@ -62,9 +68,7 @@ def _compact_loops(graph: Graph, inputs: Sequence[Source], target: Target) -> Gr
             consts = [sources.get(value, Source(0)) for value in op.inputs[: op.params["consts"]]]
             inner = [*consts, *[Source.MODEL] * op.params["carries"], Source(0)]
             builder.origin = op.origin
-            builder.replace(
-                op.outputs, _Chain(builder, builder.resolved(op), inner, target).write()
-            )
+            builder.replace(op.outputs, write(_Chain(builder, builder.resolved(op), inner, target)))
         else:
             builder.keep(op)
     return remove_dead_code(builder.finish(graph.inputs, graph.outputs))
@@ -72,27 +76,47 @@ def _compact_loops(graph: Graph, inputs: Sequence[Source], target: Target) -> Gr
 
 def _compact_head(graph: Graph, inputs: Sequence[Source], target: Target) -> Graph:
     """Makes the ops around a very large value one tile of its rows, if a weight gates those."""
-    linker = Linker(graph, may_cut)
-    weights = Gates(graph, find_sources(graph, inputs)).weights
-    largest = islice(
-        regions(graph, linker, target.free_bytes / 2), _MOST_HEADS_TRIED if weights else 0
-    )
-    for seed, region, axis in ((s, r, k) for s, r in largest for k in range(len(s.shape))):
+    gates = Gates(graph, find_sources(graph, inputs))
+    if not gates.weights or any(map(is_indexed_loop, graph.ops)):
+        return graph
+    rows = {weight.shape[row_axis(weight)] for weight in gates.weights}
+    merged = _with_data_computed_once(graph, gates)
+    linker = Linker(merged, may_cut)
+    most_seconds = _MOST_DENSE_SLOWDOWN * cost.estimate(graph, target).seconds
+    for seed, region in islice(regions(merged, linker, target.free_bytes / 2), _MOST_HEADS_TRIED):
         # The weights themselves are applied by cheap ops between the head's two halves.
-        first, last = graph.ops.index(region.ops[0]), graph.ops.index(region.ops[-1])
-        among = {*region.ops, *(op for op in graph.ops[first:last] if op.name in primitives.CHEAP)}
-        cut = linker.spread(Cut(), (seed, axis), among)
-        loops = (
-            form_loops(graph, [cut])
-            if cut.extent in {w.shape[row_axis(w)] for w in weights}
-            else []
-        )
-        if len(loops) == 1:
-            looped = write_loops(graph, linker, {loops[0]: cut.extent}, indexed=True)
-            chained = _compact_loops(looped, inputs, target)
-            if not any(map(is_indexed_loop, chained.ops)):
-                return chained
+        window = merged.ops[merged.ops.index(region.ops[0]) : merged.ops.index(region.ops[-1])]
+        among = {*region.ops, *(op for op in window if op.name in primitives.CHEAP)}
+        for axis in range(len(seed.shape) - 1):
+            cut = linker.spread(Cut(), (seed, axis), among)
+            loops = form_loops(merged, [cut])
+            # Examples in one tile share an order of rows, so one at a time can skip more.
+            is_rows = axis == len(seed.shape) - 2
+            if len(loops) != 1 or (is_rows and cut.extent not in rows):
+                continue
+            blocks = cut.extent if is_rows else 1
+            looped = write_loops(merged, linker, {loops[0]: blocks}, indexed=True)
+            result = _each_loop(looped, inputs, target, _Chain.write if is_rows else _Chain.keep)
+            is_chained = _count_chained(result) > _count_chained(graph)
+            if is_chained and (is_rows or cost.estimate(looped, target).seconds <= most_seconds):
+                return result
     return graph
+
+
+def _count_chained(graph: Graph) -> int:
+    return sum(op.name == "while" for op in graph.walk())
+
+
+def _with_data_computed_once(graph: Graph, gates: Gates) -> Graph:
+    """A recomputed weight would enter the loop as a second value, not known to be the same."""
+    builder = Builder()
+    for op in graph.ops:
+        builder.keep(op)
+        if op.name not in primitives.VIEWS and all(
+            gates.source(v) == Source.DATA for v in op.outputs
+        ):
+            builder.replace(op.outputs, [gates.first[value] for value in op.outputs])
+    return remove_dead_code(builder.finish(graph.inputs, graph.outputs))
 
 
 class _Chain:
@@ -105,12 +129,16 @@ class _Chain:
         self._consts, self._trips = loop.params["consts"], loop.params["length"]
         self._is_head = self._trips == 1
 
+    def keep(self) -> Sequence[Value]:
+        """The loop as it is, but for the head inside it."""
+        return self._builder.keep(self._loop.with_regions([self._with_head(self._body)]))
+
     def write(self) -> Sequence[Value]:
         loop, builder = self._loop, self._builder
         lengths = self._lengths()
         weights = self._useful_weights(lengths[0]) if lengths else None
         if weights is None:
-            return builder.keep(loop.with_regions([self._with_head(self._body)]))
+            return self.keep()
         sort = _labelled_first if self._is_head else _shortest_first
         order, longest = builder.call_many(sort, loop.inputs[-1], self._needs(weights))
         carries: Sequence[Value] = (*loop.inputs[self._consts : -1], builder.zeros((), np.int32))
