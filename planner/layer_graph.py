@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,6 +112,11 @@ class LayerGraph:
         given = params if isinstance(params, Mapping) else {}
         if missing := [name for name in self._weights if name not in given]:
             raise PlanError(f"params has no weights for layer {missing[0]!r}. Pass graph.params.")
+
+    def wiring(self) -> Hashable:
+        """Changes with what the graph computes, but unlike `revision` not as layers freeze."""
+        outputs, tree = jax.tree.flatten(self._output)
+        return len(self._inputs), len(self._layers), tuple(outputs), tree
 
     def snapshot(self) -> "LayerGraph":
         """A copy that later changes do not reach."""

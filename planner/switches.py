@@ -1,6 +1,7 @@
 """The environment variables that change how a plan is made."""
 
 import os
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ PASS_NAMES = (
     "recompute",
     "tile",
     "compact",
+    "stage",
 )
 
 _OFF = ("", "0", "false")
@@ -29,14 +31,20 @@ class Switches:
     dump_folder: Path | None = None
 
 
-def raw_switches() -> tuple[str, str, str]:
-    get = os.environ.get
-    return get("PLANNER_NO_PRUNE", ""), get("PLANNER_DISABLE", ""), get("PLANNER_DUMP", "")
+_NAMES = ("PLANNER_NO_PRUNE", "PLANNER_DISABLE", "PLANNER_DUMP")
+_KEYS = tuple(map(os.environ.encodekey, _NAMES))
+
+
+def raw_switches() -> Hashable:
+    """Changes whenever a switch does. It is read on every call of a step."""
+    # An unset name costs `os.environ.get` an exception, which is a tenth of a tiny step.
+    get = os.environ._data.get  # type: ignore[attr-defined]
+    return get(_KEYS[0]), get(_KEYS[1]), get(_KEYS[2])
 
 
 def read_switches(prune: bool | None) -> Switches:
     """`prune`, unless None, overrides `PLANNER_NO_PRUNE`."""
-    no_prune, disable, dump = (text.strip() for text in raw_switches())
+    no_prune, disable, dump = (os.environ.get(name, "").strip() for name in _NAMES)
     if no_prune.lower() not in _OFF + _ON:
         raise PlanError(
             f"PLANNER_NO_PRUNE={no_prune!r} means nothing. "

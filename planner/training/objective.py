@@ -88,18 +88,12 @@ class Objective:
         leaves, structure = jax.tree.flatten((params, call))
         types = tuple(call_types(params, call))
         settings = raw_switches(), compat.trace_settings(), target_for(leaves)
-        signature = selection, structure, types, settings, self._wiring()
+        wiring = self.loss_fn.wiring() if isinstance(self.loss_fn, LayerGraph) else None
+        signature = selection, structure, types, settings, wiring
         if signature not in self._jobs:
             self._explain_replanning(selection, args)
             self._jobs[signature] = self._plan(selection, params, call, state)
         return self._jobs[signature]
-
-    def _wiring(self) -> Hashable:
-        """What a graph computes, which unlike its revision stays as layers freeze and thaw."""
-        if not isinstance(graph := self.loss_fn, LayerGraph):
-            return None
-        outputs, tree = jax.tree.flatten(graph._output)
-        return len(graph._inputs), len(graph._layers), tuple(outputs), tree
 
     def _plan(self, selection: Parts, params: Any, call: tuple[Any, ...], state: Any) -> Job:
         has_state = "state" in self._keywords

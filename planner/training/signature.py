@@ -1,7 +1,6 @@
 """Tells calls apart at least as finely as plans do, in about a microsecond."""
 
 import operator
-import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -16,14 +15,14 @@ _aval = operator.attrgetter("aval")
 
 def signature_reader() -> Callable[[tuple[Any, ...]], Hashable]:
     is_placed = jax.device_count() > 1 or jax.default_backend() != "cpu"
-    array_type, switches = type(jax.device_put(0)), _switch_reader()
+    array_type = type(jax.device_put(0))
 
     def signature(args: tuple[Any, ...]) -> Hashable:
         for arg in args:
             if is_placed or type(arg) is not array_type:
                 leaves, structure = _flatten(args)
-                return switches(), compat.trace_settings(), structure, *map(describe, leaves)
-        return switches(), compat.trace_settings(), *map(_aval, args)
+                return raw_switches(), compat.trace_settings(), structure, *map(describe, leaves)
+        return raw_switches(), compat.trace_settings(), *map(_aval, args)
 
     def describe(leaf: Any) -> Any:
         if type(leaf) is array_type:
@@ -31,13 +30,3 @@ def signature_reader() -> Callable[[tuple[Any, ...]], Hashable]:
         return type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
 
     return signature
-
-
-def _switch_reader() -> Callable[[], Hashable]:
-    """Asking `os.environ` for an unset name costs an exception, so its dict is asked instead."""
-    variables = getattr(os.environ, "_data", None)
-    if variables is None:
-        return raw_switches
-    names = ("PLANNER_NO_PRUNE", "PLANNER_DISABLE", "PLANNER_DUMP")
-    get, (no_prune, disable, dump) = variables.get, map(os.environ.encodekey, names)
-    return lambda: (get(no_prune), get(disable), get(dump))
