@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from planner.errors import PlanError, did_you_mean
+from planner.nodes import children_of
 from planner.parts import Index, parse_index
 from planner.trees import call_types, param_paths, path_of, with_ancestors
 
@@ -69,9 +70,9 @@ def _is_positional(trainable: Any, params: Any) -> bool:
 def _by_position(prefix: Any, params: Any) -> list[bool]:
     if _has_keys_of(prefix, params):
         # Any kind of mapping takes a plain dict of flags; its own order of leaves decides.
-        children = jax.tree_util.tree_leaves_with_path(params, is_leaf=lambda x: x is not params)
-        if all(hasattr(keys[0], "key") and keys[0].key in prefix for keys, _ in children):
-            return [f for keys, child in children for f in _by_position(prefix[keys[0].key], child)]
+        children = children_of(params)
+        if all(hasattr(key, "key") and key.key in prefix for key, _ in children):
+            return [f for key, child in children for f in _by_position(prefix[key.key], child)]
     flags, structure = jax.tree.flatten(prefix)
     try:
         subtrees = structure.flatten_up_to(params)
@@ -146,10 +147,7 @@ def _refuse_part_of_list(pattern: str, part: Any, nodes: set[str], params: Any) 
     pending = [("", params)]
     while pending:
         path, node = pending.pop()
-        children = jax.tree_util.tree_leaves_with_path(
-            node, is_leaf=lambda x, top=node: x is not top
-        )
-        named = [(f"{path}/{path_of(keys)}".removeprefix("/"), x) for keys, x in children if keys]
+        named = [(f"{path}/{path_of([k])}".removeprefix("/"), x) for k, x in children_of(node)]
         pending += named
         if not isinstance(node, list | tuple) or hasattr(node, "_fields") or not named:
             continue
