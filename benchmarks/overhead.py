@@ -1,6 +1,7 @@
 """What the planner itself costs: the time to plan and compile, and the time to call a plan."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -24,9 +25,10 @@ from examples.timing import mean_seconds, seconds_in_turn
 MICROSECOND = 1e-6
 BATCH, LENGTH, CLASSES = 32, 128, 8
 ALL_BIASES = ["*/bias"]  # Takes the backward pass through every block.
+CONTENDERS = ["jax", "no compact", "planner"]
 
 
-def compile_seconds(depth: int, planned: bool) -> float:
+def compile_seconds(depth: int, contender: str) -> float:
     """The time to compile, from shapes alone, MiniLM with its block repeated to this depth."""
     weights, config = minilm.load()
     weights["blocks"] = weights["blocks"][:1] * depth
@@ -38,7 +40,8 @@ def compile_seconds(depth: int, planned: bool) -> float:
         hidden = minilm.encode(params, config, tokens, mask)
         return cross_entropy(dense(params["head"], hidden[:, 0]), labels).mean()
 
-    if planned:
+    if contender != "jax":
+        os.environ["PLANNER_DISABLE"] = "compact" if contender == "no compact" else ""
         return mean_seconds(
             lambda: planner.compile(loss, params, *args, trainable=ALL_BIASES).compiled
         )
@@ -51,11 +54,13 @@ def compile_times(depths: Sequence[int], rounds: int) -> str:
     # A fresh process each time, so that neither JAX nor the planner finds anything cached.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for depth in depths:
-            seconds = list(pool.map(partial(compile_seconds, depth), [False, True] * rounds))
-            plain, planned = median(seconds[::2]), median(seconds[1::2])
-            figures = map(figure, (plain, planned, planned / depth))
-            lines.append([str(depth), *figures, ratio(planned / plain)])
-    return table(["blocks", "jax, s", "planner, s", "planner a block, s", "over jax"], lines)
+            seconds = list(pool.map(partial(compile_seconds, depth), CONTENDERS * rounds))
+            plain, *planned = (
+                median(seconds[k :: len(CONTENDERS)]) for k in range(len(CONTENDERS))
+            )
+            columns = (text for each in planned for text in (figure(each), ratio(each / plain)))
+            lines.append([str(depth), figure(plain), *columns])
+    return table(["blocks", "jax, s", "no compact, s", "over jax", "planner, s", "over jax"], lines)
 
 
 def call_times() -> str:
