@@ -23,13 +23,18 @@ def tile_batch(graph: Graph, data: Sequence[Value], target: Target, indexed: boo
     sizes = tile_sizes(loops[0].cut.extent) if loops else []
     # Several loops that store results for each other leave no rows for `compact` to drop.
     indexed = indexed and len(loops) == 1
-    tiled = (write_loops(graph, linker, dict.fromkeys(loops, size), indexed) for size in sizes)
 
     def score(each: Graph) -> float:
         return cost.score(cost.estimate(each, target), target)
 
+    # Scores fall and then rise with the size, so the search stops at the first rise.
+    graphs = [graph]
+    for size in reversed(sizes):
+        graphs.append(write_loops(graph, linker, dict.fromkeys(loops, size), indexed))
+        if len(graphs) > 2 and score(graphs[-1]) > 1.02 * min(map(score, graphs[1:])):
+            break
     # The best size may be another once the large values inside a tile are tiled too.
-    finalists = sorted((graph, *tiled), key=score)[:_MOST_SIZES_REFINED]
+    finalists = sorted(graphs, key=score)[:_MOST_SIZES_REFINED]
     if len(loops) > 1 and graph not in finalists:  # Tiling those alone may store less.
         finalists.append(graph)
     return min(finalists, key=lambda each: score(tile_regions(each, target)))

@@ -25,7 +25,7 @@ def tile_regions(graph: Graph, target: Target) -> Graph:
 class _Search:
     def __init__(self, target: Target, total: cost.Estimate) -> None:
         self._target, self._total = target, total
-        self._least_bytes = max(total.peak_bytes * _SHARE_OF_PEAK, target.free_bytes / 2)
+        self._least_bytes = max(total.peak_bytes * _SHARE_OF_PEAK, target.free_bytes)
         self._choices: dict[Hashable, tuple[int, int] | None] = {}
 
     def tile(self, graph: Graph, trips: int) -> Graph:
