@@ -66,6 +66,8 @@ def _estimate(graph: Graph, target: Target) -> Estimate:
     seconds, alive, peak = 0.0, 0, 0
     for position, op in enumerate(graph.ops):
         stored = [value for value in op.outputs if value not in fused]
+        if op.name == "reshape" and op.inputs[0] in inputs:
+            inputs.update(op.outputs)
         for value in stored:
             if value not in outputs:
                 alive += value.nbytes

@@ -171,8 +171,8 @@ class _Chain:
 
         weights = self._gates.weights[-_MOST_WEIGHTS_TRIED:]
         dense, least = cost.estimate(self._body, self._target).seconds, seconds(weights)
-        # Sorting and the chain itself take a few dozen small kernels.
-        overhead = 0.2 * dense + 50 * self._target.kernel_seconds
+        # The chain takes a few dozen small kernels, and each loop in it takes time to compile.
+        overhead = 0.4 * dense + 50 * self._target.kernel_seconds
         if self._target.score(least + overhead, 0) >= self._target.score(dense, 0):
             return None
         # One that is not needed might never be zero, which would send every tile the dense way.

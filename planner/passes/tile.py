@@ -12,6 +12,7 @@ from planner.target import Target
 
 _MOST_AXES_TRIED = 6
 _MOST_SIZES_REFINED = 2
+_FEWEST_SORTED_TILES = 4
 
 
 def tile_batch(graph: Graph, data: Sequence[Value], target: Target, indexed: bool) -> Graph:
@@ -23,6 +24,12 @@ def tile_batch(graph: Graph, data: Sequence[Value], target: Target, indexed: boo
     sizes = tile_sizes(loops[0].cut.extent) if loops else []
     # Several loops that store results for each other leave no rows for `compact` to drop.
     indexed = indexed and len(loops) == 1
+    if indexed:  # A tile is as long as its longest example, so a few large ones skip little.
+        sizes = [
+            size
+            for size in sizes
+            if size == 1 or size * _FEWEST_SORTED_TILES <= loops[0].cut.extent
+        ]
 
     def score(each: Graph) -> float:
         return cost.score(cost.estimate(each, target), target)
