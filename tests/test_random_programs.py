@@ -20,7 +20,7 @@ COUNT = int(os.environ.get("RANDOM_PROGRAMS", "10"))
 SEED = int(os.environ.get("RANDOM_SEED", "0"))
 PHASES = ["explicit", "generate"] + ["shrink"] * bool(os.environ.get("RANDOM_SHRINK"))
 
-REWRITES = [name for name in PASS_NAMES if name not in ("prune", "simplify")]
+REWRITES = [name for name in PASS_NAMES if name not in ("prune", "simplify", "stage")]
 # The least share of programs that each pass must change, or the comparison says little about it.
 LEAST_SHARE = {"simplify": 0.5, "narrow": 0.25, "lower": 0.5, "recompute": 0.5, "tile": 0.5}
 # The other passes need a certain layer, so these run whatever the seed, and give each one a turn.
