@@ -6,6 +6,7 @@ from planner.files.loaded_plan import LoadedPlan, load
 from planner.layer_graph import LayerGraph
 from planner.parts import Slice
 from planner.plan import Plan
+from planner.staging.halves import Staged, stage
 from planner.training.trainer import NonFiniteError, Trainer
 from planner.updates import apply_updates
 
@@ -18,10 +19,12 @@ __all__ = [
     "PlanError",
     "PlanWarning",
     "Slice",
+    "Staged",
     "Trainer",
     "apply_updates",
     "compile",
     "grad",
     "load",
+    "stage",
     "value_and_grad",
 ]

@@ -1,6 +1,7 @@
 """A planned step, as users call and inspect it."""
 
 import functools
+import html
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class Plan:
     ) -> None:
         """`shapes` is `(params, *args)` without data; `replan` plans the job for other types."""
         self.runner = Runner(program)
+        self.cache = ""  # what a trainer that holds this plan has cached, in words
         self._program, self.shapes, self._replan = program, shapes, replan
         self._has_unwanted = "prune" in program.switches.disabled
         self._jitted = jax.jit(self._planned_step)
@@ -130,7 +132,7 @@ class Plan:
         return Report(self._program, self.graph, lambda: self.compiled)
 
     def __repr__(self) -> str:
-        return format_text(self.report)
+        return f"{format_text(self.report)}\n{self.cache}".rstrip()
 
     def _repr_html_(self) -> str:
-        return format_html(self.report)
+        return format_html(self.report) + bool(self.cache) * f"<p>{html.escape(self.cache)}</p>"

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from planner.errors import PlanError
 from planner.files.tensors import is_key
@@ -54,19 +55,22 @@ class Examples:
                 f"and at least one, but {found or 'there are none'}. Close over what is not "
                 "for each example, or give a list of batches."
             )
-        self._arrays = [leaf if is_key(leaf) else np.asarray(leaf) for leaf in leaves]
-        self._count, self._batch_size, self._seed = counts[0][0], batch_size, seed
-        self.length: int | None = -(-self._count // batch_size)
-        stride, checksum = -(-self._count // _EXAMPLES_IN_IDENTITY), 0
-        for array in itertools.filterfalse(is_key, self._arrays):
+        self.arrays = [leaf if is_key(leaf) else np.asarray(leaf) for leaf in leaves]
+        self.count, self.batch_size, self._seed = counts[0][0], batch_size, seed
+        self.length: int | None = -(-self.count // batch_size)
+        stride, checksum = -(-self.count // _EXAMPLES_IN_IDENTITY), 0
+        for array in itertools.filterfalse(is_key, self.arrays):
             checksum = zlib.crc32(array[::stride].tobytes(), checksum)
-        self.identity = f"{self._count} examples ({checksum:08x}) in batches of {batch_size}"
+        self.identity = f"{self.count} examples ({checksum:08x}) in batches of {batch_size}"
 
-    def batches(self, epoch: int, first: int) -> Iterator[Batch]:
-        order = np.random.default_rng([self._seed, epoch]).permutation(self._count)
-        for start in range(first * self._batch_size, self._count, self._batch_size):
-            rows = order[start : start + self._batch_size]
-            yield self._structure.unflatten(array[rows] for array in self._arrays)
+    def shuffled(self, epoch: int, first: int) -> Iterator[NDArray[Any]]:
+        """The rows of each batch, from the `first` on."""
+        order = np.random.default_rng([self._seed, epoch]).permutation(self.count)
+        for start in range(first * self.batch_size, self.count, self.batch_size):
+            yield order[start : start + self.batch_size]
+
+    def take(self, rows: NDArray[Any] | slice) -> Batch:
+        return tuple(self._structure.unflatten(array[rows] for array in self.arrays))
 
 
 class Batches:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from planner.errors import PlanError, warn
 from planner.layer_graph import LayerGraph
 from planner.parts import Slice
 from planner.plan import Plan
+from planner.staging.halves import Staged
 from planner.switches import raw_switches
 from planner.target import target_for
 from planner.training.arrays import without_weak_type
@@ -66,6 +67,20 @@ class Job:
         return Outcome(loss, aux, jax.tree.map(without_weak_type, state), grads, unwanted)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Features:
+    """A batch's cached prefix. As a step's first argument, it has `rest` run for the whole loss."""
+
+    arrays: tuple[Any, ...]
+    rest: "Objective" = field(metadata={"static": True})
+
+
+class Halves(NamedTuple):
+    staged: Staged
+    rest: "Objective"
+
+
 class Objective:
     def __init__(
         self,
@@ -78,6 +93,7 @@ class Objective:
         self.loss_fn = loss_fn
         self._keywords, self._has_aux, self._memory_budget = keywords, has_aux, memory_budget
         self._jobs: dict[Hashable, Job] = {}
+        self._halves: dict[Hashable, Halves] = {}
         self._shapes: dict[Parts, set[Hashable]] = {}
         self._has_explained = False
         self._warned: set[str] = set()
@@ -85,26 +101,44 @@ class Objective:
     def job(self, selection: Parts, params: Any, state: Any, key: Any, args: Any) -> Job:
         """Plans unless it has before. Only types and shardings are read from the arrays."""
         call = _plan_args(self._keywords, state, key, args)
-        leaves, structure = jax.tree.flatten((params, call))
-        types = tuple(call_types(params, call))
-        settings = raw_switches(), compat.trace_settings(), target_for(leaves)
-        wiring = self.loss_fn.wiring() if isinstance(self.loss_fn, LayerGraph) else None
-        signature = selection, structure, types, settings, wiring
+        signature = self._signature(selection, params, call)
         if signature not in self._jobs:
             self._explain_replanning(selection, args)
             self._jobs[signature] = self._plan(selection, params, call, state)
         return self._jobs[signature]
 
-    def _plan(self, selection: Parts, params: Any, call: tuple[Any, ...], state: Any) -> Job:
-        has_state = "state" in self._keywords
-        trainable = _as_trainable(selection, param_paths(params))
-        options = Options(
-            trainable=trainable,
-            has_aux=self._has_aux or has_state,
+    def halves(self, selection: Parts, params: Any, state: Any, key: Any, args: Any) -> Halves:
+        """Like `job`, but splits the loss after its frozen prefix."""
+        keywords = _keywords_of(self._keywords, state, key)
+        signature = self._signature(selection, params, (keywords, *args))
+        if signature not in self._halves:
+            staged = Staged(self.loss_fn, params, args, keywords, self._options(selection, params))
+
+            def rest(params: Any, features: Features, *args: Any, **keywords: Any) -> Any:
+                return staged.rest(params, features.arrays, *args, **keywords)
+
+            objective = Objective(rest, self._keywords, self._has_aux, self._memory_budget)
+            objective._warned = self._warned
+            self._halves[signature] = Halves(staged, objective)
+        return self._halves[signature]
+
+    def _signature(self, selection: Parts, params: Any, call: tuple[Any, ...]) -> Hashable:
+        leaves, structure = jax.tree.flatten((params, call))
+        types = tuple(call_types(params, call))
+        settings = raw_switches(), compat.trace_settings(), target_for(leaves)
+        wiring = self.loss_fn.wiring() if isinstance(self.loss_fn, LayerGraph) else None
+        return selection, structure, types, settings, wiring
+
+    def _options(self, selection: Parts, params: Any) -> Options:
+        return Options(
+            trainable=_as_trainable(selection, param_paths(params)),
+            has_aux=self._has_aux or "state" in self._keywords,
             memory_budget=self._memory_budget,
         )
+
+    def _plan(self, selection: Parts, params: Any, call: tuple[Any, ...], state: Any) -> Job:
         loss_fn = self._with_keywords if self._keywords else self.loss_fn
-        plan = make_plan(loss_fn, params, call, options, self._warned)
+        plan = make_plan(loss_fn, params, call, self._options(selection, params), self._warned)
         model, trained = plan.runner.program.model, plan.runner.program.trained
         parts = tuple((k, trained[v]) for k, v in enumerate(model.paths) if v in trained)
         pairs = zip(jax.tree.leaves(state), model.graph.outputs[1:], strict=False)
@@ -130,9 +164,13 @@ class Objective:
             )
 
 
-def _plan_args(keywords: Sequence[str], state: Any, key: Any, args: Any) -> tuple[Any, ...]:
+def _keywords_of(keywords: Sequence[str], state: Any, key: Any) -> dict[str, Any]:
     values = {"state": state, "key": key}
-    return ({name: values[name] for name in keywords}, *args) if keywords else tuple(args)
+    return {name: values[name] for name in keywords}
+
+
+def _plan_args(keywords: Sequence[str], state: Any, key: Any, args: Any) -> tuple[Any, ...]:
+    return (_keywords_of(keywords, state, key), *args) if keywords else tuple(args)
 
 
 def _as_trainable(selection: Parts, paths: Sequence[str]) -> Any:

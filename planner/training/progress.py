@@ -33,7 +33,7 @@ class History:
         }
 
 
-def progress_bar(total: int | None, done: int, is_shown: bool | None) -> Any:
+def progress_bar(total: int | None, done: int, is_shown: bool | None, job: str, unit: str) -> Any:
     """Unless told, it shows in a terminal or a notebook, and keeps out of logs."""
     if is_shown is None:
         is_shown = _is_in_notebook() or getattr(sys.stderr, "isatty", bool)()
@@ -41,7 +41,7 @@ def progress_bar(total: int | None, done: int, is_shown: bool | None) -> Any:
         # Without widgets a notebook gets the text bar, which needs no apology.
         warnings.filterwarnings("ignore", "IProgress not found")
         from tqdm.auto import tqdm
-    return tqdm(total=total, initial=done, unit="step", desc="training", disable=not is_shown)
+    return tqdm(total=total, initial=done, unit=unit, desc=job, disable=not is_shown)
 
 
 def _is_in_notebook() -> bool:

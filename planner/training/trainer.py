@@ -1,5 +1,6 @@
 """Trains the selected parameters with an Optax optimizer, and leaves the rest alone."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Hashable
@@ -20,10 +21,11 @@ from planner.sizes import parse_budget
 from planner.training import gradients
 from planner.training.arrays import on_device, without_weak_type
 from planner.training.base import Base
-from planner.training.batches import Position, source_of
+from planner.training.batches import Batches, Examples, Position, source_of
+from planner.training.cache import Cache, parse_limit
 from planner.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from planner.training.interrupts import uninterrupted
-from planner.training.objective import Job, Objective, Outcome
+from planner.training.objective import Features, Job, Objective, Outcome
 from planner.training.optimizer import Optimizer
 from planner.training.programs import Programs
 from planner.training.progress import History, progress_bar
@@ -76,7 +78,7 @@ class Trainer:
         self._lent = set(map(id, leaves))  # Arrays that others may hold are never donated.
         state = jax.tree.map(without_weak_type, on_device(state, "state"))
         self._current: Snapshot | Stride = Snapshot(leaves, state, _checked_key(key))
-        self._position, self._history = Position(), History()
+        self._position, self._history, self._cache = Position(), History(), Cache()
         self._objective = self._objective_of(loss_fn)
         self._graph: LayerGraph | None = None
         # The graph's revision, and its frozen flags if they are what selects.
@@ -121,9 +123,14 @@ class Trainer:
     def plan(self) -> Plan | None:
         """The plan for this selection and the latest arguments, or None before there are any."""
         self._follow_graph()
+        if self._job and _is_cached(self._job.arg_shapes):  # It is only a part of the loss.
+            self._forget_job()
         if self._job is None and self._objective in self._latest_args:
             self._job = self._plan_for(self._peek(), self._latest_args[self._objective])
-        return self._job.plan if self._job else None
+        if self._job is None:
+            return None
+        self._job.plan.cache = self._cache.describe()
+        return self._job.plan
 
     @property
     def step_count(self) -> int:
@@ -213,22 +220,27 @@ class Trainer:
         epochs: int = 1,
         seed: int = 0,
         cache: bool = True,
+        cache_memory: int | str | None = "1GiB",
         resume: bool = True,
         progress: bool | None = None,
     ) -> dict[str, NDArray[Any]]:
         """Trains on a tuple of arrays, shuffled each epoch, or on an iterable of batches.
 
         Returns the loss, and each scalar of a dict `aux`, by step. A call that was stopped goes
-        on where it stopped when it is made again, unless `resume` is false. `cache` has no effect
-        on results.
+        on where it stopped when it is made again, unless `resume` is false. With `cache`, each
+        example's frozen prefix is computed once; past `cache_memory` they are kept in a file.
         """
-        source = source_of(data, batch_size, epochs, seed)
+        source, limit = source_of(data, batch_size, epochs, seed), parse_limit(cache_memory)
         start = self._position.resumed(source.identity, int(seed), int(epochs), resume)
         self._position, self._history = start, History()
+        if not cache:
+            self._cache.drop("fit was called with cache=False")
+        elif start.epoch < start.end_epoch:
+            self._fill_cache(source, start.epochs, limit, progress)
         total = source.length and source.length * (start.end_epoch - start.epoch)
-        with progress_bar(total, start.batch, progress) as bar:
+        with progress_bar(total, start.batch, progress, "training", "step") as bar:
             for epoch in range(start.epoch, start.end_epoch):
-                for batch in source.batches(epoch, self._position.batch):
+                for batch in self._cache.batches(source, epoch, self._position.batch):
                     with uninterrupted():
                         result = self.step(*batch)
                         loss, aux = result if self._has_aux else (result, None)
@@ -258,6 +270,18 @@ class Trainer:
         trained = f"{len(self._selection)} of {len(self._paths)} leaves trainable"
         return f"Trainer({trained}, {self.step_count} steps)"
 
+    def _fill_cache(
+        self, source: Examples | Batches, epochs: int, limit: int | None, progress: bool | None
+    ) -> None:
+        self._follow_graph()
+        now = self._peek()
+        params = self._structure.unflatten(now.leaves)
+        halves_for = functools.partial(
+            self._objective.halves, self._selection, params, now.state, now.key
+        )
+        self._cache.prepare(source, halves_for, epochs, limit)
+        self._cache.fill(source, params, progress)
+
     def _peek(self) -> Snapshot:
         """The present. The next step may donate its weights and moments."""
         current = self._current
@@ -274,9 +298,15 @@ class Trainer:
         self._lent.update(id(x) for x, old in zip(leaves, now.leaves, strict=True) if x is not old)
         held = gradients.restricted(now.gradients, regions, leaves)
         self._current = replace(now, leaves=leaves, gradients=held)
+        self._selection = parts
+        self._forget_job()
+        self._cache.invalidate()
+
+    def _forget_job(self) -> None:
         if self._job is not None:
-            self._latest_args[self._objective] = self._job.arg_shapes
-        self._selection, self._job = parts, None
+            args = self._job.arg_shapes
+            self._latest_args[self._objective] = args[1:] if _is_cached(args) else args
+        self._job = None
 
     def _objective_of(self, loss_fn: Callable[..., Any]) -> Objective:
         for objective in self._objectives:
@@ -333,7 +363,8 @@ class Trainer:
 
     def _plan_for(self, now: Snapshot, args: tuple[Any, ...]) -> Job:
         params = self._structure.unflatten(now.leaves)
-        return self._objective.job(self._selection, params, now.state, now.key, args)
+        objective: Objective = args[0].rest if _is_cached(args) else self._objective
+        return objective.job(self._selection, params, now.state, now.key, args)
 
     def _stride(self, parts: Parts) -> Stride:
         if isinstance(self._current, Stride) and self._current.parts == parts:
@@ -368,6 +399,10 @@ class Trainer:
             f"{float(loss):.6g}, and {found}. The weights and all state are as they were before "
             "it. Look at this batch, or lower the learning rate."
         )
+
+
+def _is_cached(args: tuple[Any, ...]) -> bool:
+    return bool(args) and isinstance(args[0], Features)
 
 
 def _checked_key(key: Any) -> Any:

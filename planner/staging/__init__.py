@@ -1,0 +1,1 @@
+"""Splits a loss into a frozen prefix, computed once for each example, and the rest."""
