@@ -86,7 +86,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     def run(name: str, transform: Callable[..., Graph], graph: Graph, *options: object) -> Graph:
         return graph if name in switches.disabled else record(name, transform(graph, *options))
 
-    graph = record("trace", remove_dead_code(model.graph))
+    graph = traced = record("trace", remove_dead_code(model.graph))
     # Under explicit sharding an op's parameters name layouts, which a rewrite would not keep.
     is_rewritable = not any(value.is_on_mesh for value in graph.inputs)
     if is_rewritable:
@@ -99,6 +99,11 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
 
     derivatives = Derivatives()
     activity = prune(graph, list(selected), derivatives)
+    if unreached := [value for value in selected if not activity.needs_cotangent(value)]:
+        # A rewrite may find a gradient to be zero, but which ones are None must not depend on that.
+        as_written = prune(traced, list(selected), derivatives)
+        if any(map(as_written.needs_cotangent, unreached)):
+            graph, activity = traced, as_written
     sources, everything = list(selected), None
     if "prune" in switches.disabled:
         sources = [value for value in graph.inputs if value.is_inexact]

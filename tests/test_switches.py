@@ -135,3 +135,13 @@ def test_switches_are_read_when_the_plan_is_made():
     with switches(no_prune="nonsense"):
         assert plan(mlp_params(), batch())[1]["low"]["w"] is None
         assert plan.report.skipped == ["low", "mid"]
+
+
+def test_a_gradient_that_a_pass_finds_to_be_zero_is_not_none():
+    def loss(params, x):
+        prompt = jnp.broadcast_to(params["prompt"], x.shape)
+        return (jnp.concatenate([prompt, x], axis=1)[:, -1] @ params["head"]).sum()
+
+    params, x = {"prompt": jnp.ones((1, 4)), "head": jnp.ones(4)}, jnp.ones((3, 1, 4))
+    for prune in (True, False):
+        assert planner.grad(loss, prune=prune)(params, x)["prompt"].tolist() == [[0, 0, 0, 0]]
