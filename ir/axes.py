@@ -193,8 +193,8 @@ def _dot(op: Op) -> Iterator[Link]:
     sources += [(None, axis) for axis in other_axes(len(right), right_sum, right_batch)]
     for axis, pair in enumerate(sources):
         yield Link(pair, (axis,), op.outputs[0].shape[axis])
-    for pair in zip(left_sum, right_sum, strict=True):
-        yield Link(pair, (SUM,), left[pair[0]])
+    for summed in zip(left_sum, right_sum, strict=True):
+        yield Link(summed, (SUM,), left[summed[0]])
 
 
 def _convolution(op: Op) -> Iterator[Link]:

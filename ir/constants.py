@@ -100,7 +100,7 @@ def spread_axes(op: Op, array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _iota(op: Op) -> NDArray[Any]:
-    return np.indices(op.outputs[0].shape, sparse=True)[op.params["dimension"]]
+    return np.indices(op.outputs[0].shape, sparse=True)[int(op.params["dimension"])]
 
 
 def _slice(op: Op, array: NDArray[Any]) -> NDArray[Any]:

@@ -27,6 +27,8 @@ def fit_budget(budget: int, default: Program, to_plan: Callable[[Program], Plan]
         program = default
         if pressure := _PRESSURES[step]:
             pressed = replace(tight, memory_exponent=pressure[0], bytes_worth_a_second=pressure[1])
+            # Where memory is no object, a small step should not recompute to save some.
+            pressed = pressed if step else replace(pressed, free_bytes=target.free_bytes)
             program = make_program(default.model, default.selected, default.switches, pressed)
         return program, cost.estimate(program.graph, target)
 

@@ -16,6 +16,7 @@ from planner.target import Target
 _MOST_ROW_BLOCKS = 4  # more would skip little more, and each is compiled apart
 _KERNELS_A_BLOCK = 30
 _FLOPS_A_SCORE = 1000  # two products forward and four backward, and the softmax
+_MAKES_BLOCKS = primitives.ELEMENTWISE | primitives.VIEWS - {"iota"} | {"dot_general", "transpose"}
 
 _Span = tuple[int, int]
 
@@ -35,7 +36,7 @@ class MaskedBlocks:
             return None
         stripes = []
         for rows, shown in blocks:
-            parts = []
+            parts: list[Value] = []
             for span in pairwise(sorted({0, *shown, keys})):
                 cuts = {row_axis: rows, key_axis: span}
                 shape = _cut_shape(result.shape, cuts)
@@ -86,7 +87,7 @@ class MaskedBlocks:
         op = self._producer.get(value)
         if op is None or value not in self.read_once or self._pieces.is_special(value):
             return None
-        if op.name not in primitives.ELEMENTWISE | {"dot_general", "transpose", "reshape"}:
+        if op.name not in _MAKES_BLOCKS:
             return None
         link = next((k for k in exact_links(op) if k.outputs == (axis,)), None)
         return (op, link) if link else None

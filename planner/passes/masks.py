@@ -83,7 +83,7 @@ class MaskFinder:
         if len(axes) != 2 or axes[1] != len(shape) - 1:
             return None
         # A row with nothing visible attends evenly to every key, the hidden ones too.
-        vanishes = shift is not None and bounds.surely.any(axis=-1).all()
+        vanishes = shift is not None and bool(bounds.surely.any(axis=-1).all())
         if vanishes and fill != -np.inf:
             # So does a row whose visible scores an earlier mask has made as low as the fill.
             is_low = fill <= AS_GOOD_AS_INFINITE
@@ -169,7 +169,7 @@ class MaskFinder:
 
     def _softmax_shift(self, value: Value) -> Op | None:
         """The one reader: `jax.nn.softmax`, or the subtraction in `exp(value - max(value))`."""
-        while len(only := self._consumers.get(value, ())) == 1:
+        while len(only := self._consumers.get(value, [])) == 1:
             if opened_softmax(only[0]):
                 return only[0]
             if only[0].name != "convert_element_type" or only[0].outputs[0].dtype != np.float32:

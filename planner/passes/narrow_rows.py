@@ -55,5 +55,5 @@ def _renumber(indices: Any, *, size: int, rows: Window, is_clipped: bool) -> Any
     table[1:-1][rows.positions()] = np.arange(len(rows))
     if is_clipped:
         table[0], table[-1] = table[1], table[-2]
-    signed = jnp.minimum(indices, min(size, jnp.iinfo(indices.dtype).max)).astype(int)
+    signed = jnp.minimum(indices, min(size, np.iinfo(indices.dtype).max)).astype(int)
     return jnp.take(table, jnp.maximum(signed, -1) + 1, mode="clip")

@@ -6,11 +6,13 @@ from itertools import accumulate, pairwise
 import jax.numpy as jnp
 from jax import lax
 
-from ir import axes
+from ir import axes, primitives
 from ir.axes import SUM, Link
 from ir.builder import Builder
 from ir.cuts import cut_axes, resized
 from ir.graph import Op, Shape, Value
+
+_RELAYS = primitives.IDENTITIES | {"broadcast_in_dim", "max"}
 
 
 def exact_links(op: Op) -> list[Link]:
@@ -95,10 +97,25 @@ class Pieces:
             ]
             return self.join(overlaps, axis)
         op = self._builder.producer.get(value)
-        if op is None or op.name != "broadcast_in_dim" or not value.size:
-            return self._builder.slice(value, axis, start, stop)
-        link = next(link for link in axes.links(op) if link.outputs == (axis,))
-        (source,), (operand,) = link.inputs, op.inputs
-        operand = operand if source is None else self.cut(operand, source, start, stop)
-        piece = with_size(op, link, [operand], stop - start)
-        return self._builder.copy(piece, piece.inputs, self._builder.origin)[0]
+        if op and value.size and (op.name == "broadcast_in_dim" or self._relays_join(value)):
+            link = next(link for link in axes.links(op) if link.outputs == (axis,))
+            piece = self.part(op, link, start, stop)
+            return self._builder.copy(piece, piece.inputs, self._builder.origin)[0]
+        return self._builder.slice(value, axis, start, stop)
+
+    def part(self, op: Op, link: Link, start: int, stop: int) -> Op:
+        """`op` for a stretch of a link. It is not yet added."""
+        inputs = [
+            value if axis is None else self.cut(value, axis, start, stop)
+            for value, axis in zip(op.inputs, link.inputs, strict=True)
+        ]
+        return with_size(op, link, inputs, stop - start)
+
+    def _relays_join(self, value: Value) -> bool:
+        """As a softmax passes on its row maxima. Slices of those would tie all stripes together."""
+        while value not in self.joins:
+            op = self._builder.producer.get(value)
+            if op is None or op.name not in _RELAYS:
+                return False
+            value = max(op.inputs, key=lambda operand: operand.size)
+        return True

@@ -81,7 +81,9 @@ class Piecewise:
             link = next((k for k in self._links(op) if k.inputs[position] == axis), None)
             if link is None or link.seeds:
                 continue
-            parts = [self._part(op, link, *span) for span in pairwise(self.pieces.edges(value))]
+            parts = [
+                self.pieces.part(op, link, *span) for span in pairwise(self.pieces.edges(value))
+            ]
             if link.outputs[0] != SUM:
                 if any(map(self._gains, parts)):
                     results = [self.apply(part)[0] for part in parts]
@@ -120,13 +122,6 @@ class Piecewise:
         if part.name == "broadcast_in_dim":
             return pieces.is_special(part.inputs[0])
         return is_divided or self._uniform_link(part) is not None
-
-    def _part(self, op: Op, link: Link, start: int, stop: int) -> Op:
-        inputs = [
-            value if axis is None else self.pieces.cut(value, axis, start, stop)
-            for value, axis in zip(op.inputs, link.inputs, strict=True)
-        ]
-        return with_size(op, link, inputs, stop - start)
 
     def _uniform_link(self, op: Op) -> Link | None:
         for link in self._links(op) if op.name != "broadcast_in_dim" else ():

@@ -16,6 +16,7 @@ from ir.builder import Builder, rewrite
 from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Op, Phase, Value
 from planner import cost
+from planner.passes.ties import tied_ops
 from planner.target import Target
 
 _SOURCE, _SINK = "forward", "backward"
@@ -40,7 +41,8 @@ def recompute(graph: Graph, target: Target) -> Graph:
             # Keeping the results is the better way out otherwise.
             if price < sum(value.nbytes for value in op.outputs) or op.name in primitives.CHEAP:
                 prices[op] = price
-    return remove_dead_code(_repeat(graph, _minimum_cut(forward, needed, prices), ambient))
+    repeated = _minimum_cut(forward, needed, prices, tied_ops(graph))
+    return remove_dead_code(_repeat(graph, repeated, ambient))
 
 
 def _ambient_values(forward: Iterable[Op]) -> set[Value]:
@@ -88,7 +90,12 @@ def _checkpoints(forward: Sequence[Op], ambient: set[Value]) -> set[Value]:
     return {value for value, last in dies.items() if before[born[value]] != before[last]}
 
 
-def _minimum_cut(forward: Sequence[Op], needed: Sequence[Value], prices: dict[Op, int]) -> set[Op]:
+def _minimum_cut(
+    forward: Sequence[Op],
+    needed: Sequence[Value],
+    prices: dict[Op, int],
+    ties: Iterable[tuple[Op, Op]],
+) -> set[Op]:
     """The ops to repeat, such that their prices plus the bytes of what is kept are least."""
     producer = {value: op for op in forward for value in op.outputs}
     network: nx.DiGraph[Any] = nx.DiGraph()
@@ -101,6 +108,7 @@ def _minimum_cut(forward: Sequence[Op], needed: Sequence[Value], prices: dict[Op
             network.add_edges_from((operand, op) for operand in operands)
             pending += operands
         network.add_edge(op if op in prices else (value,), value, capacity=value.nbytes)
+    network.add_edges_from([(tied, leader) for leader, tied in ties if leader in network])
     repeated = set()
     sinks = set(needed)
     for nodes in nx.weakly_connected_components(network):

@@ -74,7 +74,7 @@ def _gather_by_row(builder: Builder, op: Op) -> _Results:
     for axis in dims.collapsed_slice_dims:
         known = known_array(columns[axis], builder.producer) if axis in columns else None
         for k, count in enumerate(counts if known is not None and len(columns) > 1 else ()):
-            if k not in batching and count.size == operand.shape[axis] and (known == count).all():
+            if k not in batching and count.size == operand.shape[axis] and np.all(known == count):
                 batching[k] = axis
                 del columns[axis]
                 break

@@ -52,7 +52,7 @@ def _split_scan(builder: Builder, op: Op, parts: Mapping[Value, Box]) -> list[Va
     edges = {0, length, *(edge for window in trained for edge in (window.start, window.stop))}
     if len(edges) <= 2:
         return None
-    stretches = []
+    stretches: list[tuple[int, int]] = []
     for start, stop in pairwise(sorted(edges)):
         is_trained = any((window & Window.span(start, stop)).runs for window in trained)
         is_unrolled = is_trained and stop - start <= _MOST_UNROLLED_TRIPS

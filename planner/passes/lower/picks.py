@@ -64,7 +64,7 @@ def _picked_axis(builder: Builder, op: Op | None) -> int | None:
     if op is None or op.name != "scatter-add" or uniform_value(op.inputs[0], builder.producer) != 0:
         return None
     (table, indices, updates), dims = op.inputs, op.params["dimension_numbers"]
-    is_countable = max(table.shape, default=0) <= jnp.iinfo(indices.dtype).max
+    is_countable = max(table.shape, default=0) <= np.iinfo(indices.dtype).max
     if not is_countable or op.params["mode"] == lax.GatherScatterMode.CLIP:
         return None
     batching = dims.scatter_indices_batching_dims, dims.operand_batching_dims

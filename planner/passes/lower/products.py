@@ -4,6 +4,7 @@ It reads a left operand as (batch, rows, sum) and a right one with the sum next 
 Any other order costs a copy, into which it also fuses, and so repeats, the ops before.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from ir.builder import Builder, rewrite
@@ -21,33 +22,46 @@ from planner.passes.contraction import (
 
 
 def lower_products(graph: Graph) -> Graph:
-    return remove_dead_code(rewrite(graph, _rule))
+    reads = Counter(value for op in graph.walk() for value in op.inputs)
+    reads.update(graph.outputs)
+    shared: set[Value] = set()  # products that one reader may not write again in its own order
+
+    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if (result := _rearranged(builder, op, shared)) is None:
+            return None
+        if reads[op.outputs[0]] > 1:
+            labelled = Labelled(result, tuple(range(len(result.shape))))
+            shared.add(without_transposes(labelled, builder.producer).value)
+        return [result]
+
+    return remove_dead_code(rewrite(graph, rule))
 
 
-def _rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+def _rearranged(builder: Builder, op: Op, shared: set[Value]) -> Value | None:
     if op.name == "transpose":
         result = tuple(range(len(op.outputs[0].shape)))
         order = op.params["permutation"]
         source = Labelled(op.inputs[0], tuple(sorted(result, key=order.__getitem__)))
         source = without_transposes(source, builder.producer)
         maker = builder.producer.get(source.value)
-        if maker is None or not is_plain_product(maker):
-            return [arranged(builder, source, result)]
-        return [_product(builder, maker, source.labels, result)]
+        if maker is None or not is_plain_product(maker) or source.value in shared:
+            return arranged(builder, source, result)
+        return _product(builder, maker, source.labels, result)
     if is_plain_product(op):
         result = tuple(range(len(op.outputs[0].shape)))
-        return [_product(builder, op, result, result)]
+        return _product(builder, op, result, result)
     return None
 
 
 def _product(builder: Builder, op: Op, labels: Labels, wanted: Labels) -> Value:
     left, right = (without_transposes(each, builder.producer) for each in factors(op, labels)[:2])
-    left, right = min((left, right), (right, left), key=lambda pair: _copied(*pair, wanted, op))
+    left, right = min((left, right), (right, left), key=lambda pair: _copied(pair, wanted, op))
     return arranged(builder, multiply(builder, left, right, wanted, op.params["precision"]), wanted)
 
 
-def _copied(left: Labelled, right: Labelled, wanted: Labels, op: Op) -> int:
+def _copied(pair: tuple[Labelled, Labelled], wanted: Labels, op: Op) -> int:
     """The elements that XLA would transpose for this order of operands."""
+    left, right = pair
     sizes = left.sizes | right.sizes
 
     def real(labels: Sequence[object]) -> list[object]:
