@@ -5,8 +5,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 from jax._src import config, core, named_sharding, source_info_util
 from jax._src.state.types import AbstractRef
+
+# On the CPU, `optimization_barrier` is gone before XLA fuses.
+DROPS_BARRIERS_EARLY = jax.__version_info__ < (0, 11)
 
 # The settings that a trace depends on (x64, matmul precision, mesh, named axes), hashable.
 trace_settings: Callable[[], Any] = config.trace_context
