@@ -33,6 +33,7 @@ class Options:
     has_aux: bool = False
     memory_budget: int | None = None
     prune: bool | None = None
+    left_out: frozenset[str] = frozenset()  # passes, beside those that the switches name
 
 
 def compile(
@@ -96,6 +97,7 @@ def make_plan(
         if trainable is None:
             trainable = loss_fn.trainable(params)
     switches = read_switches(options.prune)
+    switches = replace(switches, disabled=switches.disabled | options.left_out)
     avals = call_types(params, args)
     choices = select(trainable, params)
     if not any(choices):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ir import primitives
+from ir import compat, primitives
 from ir.builder import Builder
 from ir.graph import Const, Graph, Op, Phase, Value
 from planner.target import Target
@@ -21,6 +21,8 @@ from planner.target import Target
 def fence(graph: Graph, target: Target) -> Graph:
     builder = _Fences()
     looped = {value for op in graph.ops if op.regions for value in op.inputs}
+    products = {op.outputs[0] for op in graph.ops if op.name == "dot_general"}
+    products = products if compat.DROPS_BARRIERS_EARLY else set()
     is_eager = target.platform == "cpu" and target.is_one_device
     latest: Value | None = None  # result that ops can wait for
     cotangent: Value | None = None  # likewise, in the backward pass
@@ -32,6 +34,9 @@ def fence(graph: Graph, target: Target) -> Graph:
         is_stored = op.name not in primitives.VIEWS or not looped.isdisjoint(op.outputs)
         is_large = any(value.nbytes >= target.smallest_delayed_bytes for value in op.outputs)
         original = op
+        if op.name == "optimization_barrier" and op.inputs[0] in products:
+            # Without its barrier, JAX 0.10 would fuse a reduction in and run the product twice.
+            op = builder.after(op, op.inputs[0])
         if op.origin.phase is Phase.RECOMPUTE and cotangent:
             if repeated.isdisjoint(op.inputs) and is_stored:
                 op = builder.after(op, cotangent)

@@ -11,7 +11,7 @@ from planner.passes.loops import form_loops, may_cut, tile_sizes
 from planner.target import Target
 
 # A value is very large if it is at least this share of the working memory.
-_SHARE_OF_PEAK = 1 / 10
+_SHARE_OF_PEAK = 1 / 40
 
 
 def tile_regions(graph: Graph, target: Target) -> Graph:
@@ -65,6 +65,9 @@ class _Search:
         scores: dict[tuple[int, int] | None, float] = {None: score(region)}
         for axis in range(len(seed.shape)):
             cut = linker.spread(Cut(), (seed, axis))
+            # Slicing a still larger weight, as along a vocabulary, costs more than it saves.
+            if any(value.nbytes > seed.nbytes and value in region.inputs for value, _ in cut.seen):
+                continue
             if loops := form_loops(region, [cut]):
                 for size in tile_sizes(cut.extent):
                     scores[axis, size] = score(
