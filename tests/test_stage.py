@@ -105,9 +105,18 @@ def test_the_prefix_ends_where_an_example_is_no_longer_alone(name):
     assert shapes(halves) == [SEQUENCE] and "'first'" in str(halves)
 
 
-def test_what_is_the_same_for_every_example_does_not_end_it():
+@pytest.mark.parametrize(
+    "repeated",
+    [
+        lambda token, count: jnp.broadcast_to(token, (count, 1, WIDTH)),
+        lambda token, count: jnp.tile(token, (count, 1, 1)),
+        lambda token, count: jnp.repeat(token, count, axis=0),
+    ],
+    ids=["broadcast", "tile", "repeat"],
+)
+def test_what_is_the_same_for_every_example_does_not_end_it(repeated):
     def between(h):
-        start = jnp.broadcast_to(PARAMS["first"][0], (len(h), 1, WIDTH))
+        start = repeated(PARAMS["first"][None, :1], len(h))
         h = jnp.concatenate([start, h], 1) + np.ones((len(h), 1, 1), np.float32)
         return jnp.tanh(h.reshape(-1, WIDTH)).reshape(h.shape)
 
@@ -169,8 +178,7 @@ def test_a_zero_gradient_stays_a_gradient():
         h = jnp.concatenate([prompt, jnp.tanh(x @ params["first"])], 1)
         return jnp.mean((h[:, -1] @ params["head"] - y) ** 2)
 
-    with switches(disable="share"):  # It would see for itself that the prompt is not read.
-        assert staged(loss, trainable=["second", "head"]).features
+    assert staged(loss, trainable=["second", "head"]).features
 
 
 def test_an_effect_runs_in_each_step_and_not_in_the_prefix():
@@ -201,3 +209,5 @@ def test_wrong_calls_are_explained():
         halves.rest(PARAMS, features, X[:3], Y[:3])
     with pytest.raises(planner.PlanError, match="another tree"):
         halves.rest(PARAMS, features, X)
+    with pytest.raises(planner.PlanError, match="outside any jit"):
+        jax.jit(halves.prefix)(PARAMS, X, Y)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from jax import lax
+
 from ir import primitives
 from ir.builder import Builder, rewrite
 from ir.dead_code import remove_dead_code
@@ -32,7 +34,7 @@ def stage(
     """
     parts = {v: index.box(v.shape) for v, index in selected.items() if index is not None}
     graph = _open_first_checkpoints(remove_dead_code(graph), changing, data)
-    graph = simplify_indexing(graph)
+    graph = simplify_indexing(rewrite(graph, _tile_as_broadcast))
     if "split" not in switches.disabled:
         graph = split(graph, parts)
     graph = simplify_indexing(_open_frozen_calls(graph, changing_values(graph, changing, parts)))
@@ -59,6 +61,16 @@ def _open_first_checkpoints(
             break
         graph = builder.finish(graph.inputs, graph.outputs)
     return graph
+
+
+def _tile_as_broadcast(builder: Builder, op: Op) -> Sequence[Value] | None:
+    """A class token tiled over the batch is the same for each example, as a broadcast shows."""
+    if op.name != "tile" or len(op.inputs[0].shape) != len(shape := op.outputs[0].shape):
+        return None
+    if any(old not in (1, new) for old, new in zip(op.inputs[0].shape, shape, strict=True)):
+        return None
+    axes = tuple(range(len(shape)))
+    return [builder.call(lax.broadcast_in_dim, *op.inputs, shape=shape, broadcast_dimensions=axes)]
 
 
 def _open_frozen_calls(graph: Graph, changing: Mapping[Value, str]) -> Graph:

@@ -102,7 +102,12 @@ class Staged:
 
         They hold for as long as these examples and the frozen parameters stay as they are.
         """
-        count = _example_count(args)
+        count, leaves = _example_count(args), jax.tree.leaves((params, args))
+        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
+            raise PlanError(
+                "prefix needs arrays with values, and compiles its own program. Call it outside "
+                "any jit, vmap or grad, and pass the features in."
+            )
         features = tuple(np.empty((count, *each.shape), each.dtype) for each in self.features)
         args = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), args)
         for start in range(0, count if features else 0, self.batch_size):

@@ -46,11 +46,11 @@ class Cache:
             return self._note
         staged, filled = held.halves.staged, held.store.filled
         place = "a memory-mapped temporary file" if held.store.is_on_disk else "memory"
-        limit = "no limit" if held.limit is None else f"limit {format_bytes(held.limit)}"
+        limit = "unlimited" if held.limit is None else format_bytes(held.limit)
         sizes = ", ".join(map(str, sorted(staged.unstaged_sizes)))
         return (
             f"{staged} {filled:,} examples take {format_bytes(filled * staged.bytes_per_example)} "
-            f"in {place} (memory: {limit})."
+            f"in {place} (cache_memory is {limit})."
         ) + bool(sizes) * f" Batches of {sizes} run whole: their prefix is not provably the same."
 
     def drop(self, reason: str) -> None:
@@ -117,8 +117,12 @@ class Cache:
             yield from source.batches(epoch, first)
             return
         for rows in source.shuffled(epoch, first):
-            held, batch = self._held, source.take(rows)
-            yield (Features(held.store.take(rows), held.halves.rest), *batch) if held else batch
+            batch = source.take(rows)
+            if held := self._held:
+                is_short = len(rows) < min(source.batch_size, source.count)
+                rest = held.halves.short_rest if is_short else held.halves.rest
+                batch = (Features(held.store.take(rows), rest), *batch)
+            yield batch
 
     def _give_up(self, nbytes: int, error: Exception) -> None:
         folder = tempfile.tempdir or "the temporary folder"

@@ -79,6 +79,7 @@ class Features:
 class Halves(NamedTuple):
     staged: Staged
     rest: "Objective"
+    short_rest: "Objective"  # for the short last batch, too rare to repay compiling `compact`
 
 
 class Objective:
@@ -88,9 +89,10 @@ class Objective:
         keywords: tuple[str, ...],
         has_aux: bool,
         memory_budget: int | None,
+        left_out: frozenset[str] = frozenset(),
     ) -> None:
         _check_callable(loss_fn, keywords)
-        self.loss_fn = loss_fn
+        self.loss_fn, self._left_out = loss_fn, left_out
         self._keywords, self._has_aux, self._memory_budget = keywords, has_aux, memory_budget
         self._jobs: dict[Hashable, Job] = {}
         self._halves: dict[Hashable, Halves] = {}
@@ -117,9 +119,12 @@ class Objective:
             def rest(params: Any, features: Features, *args: Any, **keywords: Any) -> Any:
                 return staged.rest(params, features.arrays, *args, **keywords)
 
-            objective = Objective(rest, self._keywords, self._has_aux, self._memory_budget)
-            objective._warned = self._warned
-            self._halves[signature] = Halves(staged, objective)
+            usual, short = (
+                Objective(rest, self._keywords, self._has_aux, self._memory_budget, left_out)
+                for left_out in (frozenset[str](), frozenset({"compact"}))
+            )
+            usual._warned = short._warned = self._warned
+            self._halves[signature] = Halves(staged, usual, short)
         return self._halves[signature]
 
     def _signature(self, selection: Parts, params: Any, call: tuple[Any, ...]) -> Hashable:
@@ -134,6 +139,7 @@ class Objective:
             trainable=_as_trainable(selection, param_paths(params)),
             has_aux=self._has_aux or "state" in self._keywords,
             memory_budget=self._memory_budget,
+            left_out=self._left_out,
         )
 
     def _plan(self, selection: Parts, params: Any, call: tuple[Any, ...], state: Any) -> Job:
