@@ -72,7 +72,7 @@ def _checkpoints(forward: Sequence[Op], ambient: set[Value]) -> set[Value]:
             made[born[value]] += value.nbytes
     alive, totals = np.cumsum(changes), np.cumsum(made)
     # Stretches of this size balance one stretch against all the checkpoints.
-    stretch = math.sqrt(float(totals[-1]) * float(np.percentile(alive, 10))) / 2
+    stretch = math.sqrt(float(totals[-1]) * float(np.percentile(alive, 10)))
     is_boundary = np.zeros(len(forward), int)
     position = 0
     while position + 1 < len(forward):
