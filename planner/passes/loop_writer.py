@@ -34,10 +34,12 @@ def write_loops(
     An `indexed` loop scans over the numbers of each tile's blocks, which `compact` may reorder.
     """
     loop_of = {op: loop for loop in blocks for op in loop.links}
+    activations = _activations(graph)
     builder = Builder()
     for step in _schedule(graph, linker, loop_of):
         if isinstance(step, Loop):
-            _write_loop(builder, step, blocks[step], _Sources(linker, loop_of, step), indexed)
+            sources = _Sources(linker, loop_of, activations, step.cut.extent)
+            _write_loop(builder, step, blocks[step], sources, indexed)
         else:
             builder.keep(step)
     return remove_dead_code(builder.finish(graph.inputs, graph.outputs))
@@ -45,6 +47,16 @@ def write_loops(
 
 def is_indexed_loop(op: Op) -> bool:
     return op.name == "scan" and not op.origin.layer and len(op.inputs[-1].shape) == 2
+
+
+def _activations(graph: Graph) -> set[Value]:
+    """The results of costly ops, and what is computed from them without growing."""
+    found: set[Value] = set()
+    for op in graph.ops:
+        largest = max((value.size for value in op.inputs if value in found), default=0)
+        is_costly = op.name not in primitives.CHEAP
+        found.update(value for value in op.outputs if is_costly or value.size <= largest)
+    return found
 
 
 def _schedule(graph: Graph, linker: Linker, loop_of: Mapping[Op, Loop]) -> list[Op | Loop]:
@@ -63,14 +75,18 @@ def _schedule(graph: Graph, linker: Linker, loop_of: Mapping[Op, Loop]) -> list[
 class _Sources:
     """Decides which values from outside a loop are computed again in each tile."""
 
-    def __init__(self, linker: Linker, loop_of: Mapping[Op, Loop], loop: Loop) -> None:
+    def __init__(
+        self, linker: Linker, loop_of: Mapping[Op, Loop], activations: set[Value], extent: int
+    ) -> None:
         self.linker = linker
-        self._loop_of = loop_of
-        self._extent = loop.cut.extent
+        self._loop_of, self._activations, self._extent = loop_of, activations, extent
 
     def recipe(self, value: Value, axis: int | None) -> tuple[Op, Link] | None:
         op = self.linker.producer.get(value)
         if op is None or op in self._loop_of or op.name not in primitives.CHEAP:
+            return None
+        # Following both sides of a residual sum would keep every earlier layer's result alive.
+        if sum(v in self._activations and v.nbytes >= value.nbytes for v in set(op.inputs)) > 1:
             return None
         if axis is not None:
             link = self.linker.link_at(op, value, axis)
