@@ -126,8 +126,8 @@ def test_a_recomputed_value_is_never_compared_with_its_kept_maximum(choose):
     def loss(p, x):
         return jnp.sum(jnp.sin(choose(x * p["scale"] + jnp.sin(x))))
 
-    with machine(free_bytes=0, bytes_worth_a_second=1e9):
-        plan = checked_plan(loss, {"scale": normal(0, WIDTH)}, normal(1, ROWS, WIDTH))
+    with machine(free_bytes=0):  # Rows this wide make a maximum cheaper to keep than to repeat.
+        plan = checked_plan(loss, {"scale": normal(0, 512)}, normal(1, ROWS, 512))
     producer = plan.runner.program.untiled.producers()
 
     def phase_of_sum(value):
