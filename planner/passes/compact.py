@@ -22,6 +22,7 @@ from ir.cuts import Cut, Linker
 from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Op, Value
 from planner import cost
+from planner.passes import row_order
 from planner.passes.gates import Gates, Source, find_sources, row_axis
 from planner.passes.loop_writer import is_indexed_loop, write_loops
 from planner.passes.loops import form_loops, may_cut
@@ -31,8 +32,6 @@ from planner.target import Target
 
 # Closer together at the long end, where a tile costs most. Each is compiled apart.
 _LENGTH_SHARES = (3 / 8, 5 / 8, 13 / 16)
-_DEEP_LENGTH_SHARES = (3 / 8, 2 / 3)
-_DEEP_OPS = 2500
 _LABELLED_SHARES = (1 / 4, 1 / 2)
 _MOST_WEIGHTS_TRIED = 4
 _MOST_HEADS_TRIED = 2
@@ -139,7 +138,7 @@ class _Chain:
         weights = self._useful_weights(lengths[0]) if lengths else None
         if weights is None:
             return self.keep()
-        sort = _labelled_first if self._is_head else _shortest_first
+        sort = row_order.labelled_first if self._is_head else row_order.shortest_first
         order, longest = builder.call_many(sort, loop.inputs[-1], self._needs(weights))
         carries: Sequence[Value] = (*loop.inputs[self._consts : -1], builder.zeros((), np.int32))
         for length in lengths:
@@ -158,8 +157,7 @@ class _Chain:
         sizes = [softmax.scores.shape[-1] for softmax in self._gates.softmaxes]
         sizes = sizes or [weight.shape[row_axis(weight)] for weight in self._gates.weights]
         full = max(sizes) if self._gates.depend_on_data else 0
-        shares = _DEEP_LENGTH_SHARES if len(self._body.ops) > _DEEP_OPS else _LENGTH_SHARES
-        shares = _LABELLED_SHARES if self._is_head else shares
+        shares = _LABELLED_SHARES if self._is_head else _LENGTH_SHARES
         return sorted({_whole_vectors(full * share) for share in shares} & {*range(1, full)})
 
     def _useful_weights(self, length: int) -> list[Value] | None:
@@ -189,7 +187,7 @@ class _Chain:
             inner.keep(op)
         inner.origin = origin = body.ops[0].origin
         blocks = body.inputs[-1].size
-        measure = _is_labelled if self._is_head else _last_nonzero
+        measure = row_order.is_labelled if self._is_head else row_order.last_nonzero
         needs = [inner.call(measure, w, axis=row_axis(w), blocks=blocks) for w in weights]
         softmax = gates.softmaxes[-1] if gates.softmaxes else None
         if (
@@ -197,8 +195,10 @@ class _Chain:
             and not self._is_head
             and any(gates.source(mask.value) for mask in softmax.masks)
         ):
-            needs.append(inner.call(_last_shown, shown(inner, gates, softmax.masks), blocks=blocks))
-        need = inner.call(_largest, *needs, blocks=blocks)
+            needs.append(
+                inner.call(row_order.last_shown, shown(inner, gates, softmax.masks), blocks=blocks)
+            )
+        need = inner.call(row_order.largest, *needs, blocks=blocks)
         region = inner.finish((*body.inputs[: self._consts], body.inputs[-1]), [need])
         result = Value(self._loop.inputs[-1].aval)
         scan = replace(
@@ -248,40 +248,6 @@ class _Chain:
 def _whole_vectors(length: float) -> int:
     """Kernels are fastest on a multiple of 8 floats."""
     return 8 * round(length / 8) if length > 16 else round(length)
-
-
-def _by_example(lengths: Any, blocks: int) -> Any:
-    """The lengths only order the tiles, so a wrong guess at the batch axis is harmless."""
-    rows = blocks if lengths.size % blocks == 0 else 1
-    return lengths.reshape(rows, -1).max(axis=1)
-
-
-def _last_nonzero(weight: Any, *, axis: int, blocks: int) -> Any:
-    counts = 1 + lax.broadcasted_iota(np.int32, weight.shape, axis)
-    return _by_example(jnp.where(weight.astype(bool), counts, 0).max(axis), blocks)
-
-
-def _last_shown(visible: Any, *, blocks: int) -> Any:
-    """A row that sees no key attends evenly to all of them, so it needs them all."""
-    is_blind = ~visible.any(axis=-1, keepdims=True)
-    return _last_nonzero(visible | is_blind, axis=visible.ndim - 1, blocks=blocks)
-
-
-def _is_labelled(weight: Any, *, axis: int, blocks: int) -> Any:
-    return _by_example(jnp.moveaxis(weight.astype(bool), axis, 0).astype(np.int32), blocks)
-
-
-def _largest(*needs: Any, blocks: int) -> Any:
-    return jnp.stack(jnp.broadcast_arrays(jnp.zeros(blocks, np.int32), *needs)).max(axis=0)
-
-
-def _shortest_first(tiles: Any, lengths: Any) -> tuple[Any, Any]:
-    lengths, order = lax.sort_key_val(lengths.ravel(), tiles.ravel())
-    return order.reshape(tiles.shape), lengths.reshape(tiles.shape)[:, -1]
-
-
-def _labelled_first(tiles: Any, is_labelled: Any) -> tuple[Any, Any]:
-    return lax.sort_key_val(-is_labelled, tiles)[1], is_labelled.sum(axis=1, dtype=np.int32)
 
 
 def _count_up_to(lengths: Any, *, most: int) -> Any:
