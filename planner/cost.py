@@ -5,7 +5,7 @@ import weakref
 from typing import NamedTuple
 
 from ir import primitives
-from ir.graph import Graph, Op, Value
+from ir.graph import Graph, Op, Phase, Value
 from planner.target import Target
 
 
@@ -62,6 +62,9 @@ def _estimate(graph: Graph, target: Target) -> Estimate:
     fused = fused_values(graph)
     last_read = _last_reads(graph, fused)
     inputs, outputs = set(graph.inputs), set(graph.outputs)
+    for op in reversed(graph.ops):
+        if op.name == "reshape" and op.outputs[0] in outputs:
+            outputs.update(op.inputs)
     freed_at = [0] * len(graph.ops)
     seconds, alive, peak = 0.0, 0, 0
     for position, op in enumerate(graph.ops):
@@ -90,7 +93,13 @@ def fused_values(graph: Graph) -> set[Value]:
     for op in graph.ops:
         for value in op.outputs:
             readers = consumers.get(value, ())
-            is_inlined = len(readers) == 1 and readers[0].name in primitives.CHEAP
+            is_copied = len(readers) == 1 or op.name not in primitives.ELEMENTWISE
+            # A forward result that the backward pass reads, such as a mask, gets pinned.
+            is_inlined = is_copied and all(
+                reader.name in primitives.CHEAP
+                and (op.origin.phase is not Phase.FORWARD or reader.origin.phase is Phase.FORWARD)
+                for reader in readers
+            )
             if op.name in primitives.VIEWS or (op.name in fusible and is_inlined):
                 fused.add(value)
     return fused - set(graph.outputs)

@@ -25,9 +25,9 @@ class Target:
     smallest_pinned_bytes: int = 32 << 10
     smallest_delayed_bytes: int = 512 << 10
     long_sequence: int = 1024  # from here on, attention is much of the work
-    # The allocator maps a workspace past 32 MiB afresh for every call, and estimates run high.
-    reused_workspace_bytes: int = 54 * MIB
-    mapping_bytes_per_second: float = 4e9
+    # The allocator maps a workspace past this size afresh for every call, page by page.
+    reused_workspace_bytes: int = 32 * MIB
+    mapping_bytes_per_second: float = 2.5e9
     # Halving the working memory is worth about 6% of the time, down to `free_bytes`.
     memory_exponent: float = 0.08
     free_bytes: int = 8 * MIB
