@@ -1,6 +1,7 @@
 """Whether two contenders computed the same loss and gradients."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from benchmarks.contender import LOSS, Arrays
 
 # Float32 rounding flips a few ReLUs and pooling winners, which moves a CNN's gradients the most.
 TOLERANCE = 2e-3
+ERROR_RATIO = 4  # the most that a contender may err against float64, in errors of the reference
 # A gradient that is zero but for rounding (an attention key's bias) is judged against this share
 # of the norm of all gradients.
 SMALLEST_SHARE = 1e-4
@@ -24,8 +26,13 @@ def errors(outputs: Arrays, reference: Arrays) -> dict[str, float]:
     }
 
 
-def disagreement(outputs: Arrays, reference: Arrays) -> str | None:
-    """What is wrong with `outputs`, or None if nothing is."""
+def disagreement(
+    outputs: Arrays, reference: Arrays, in_float64: Callable[[], Arrays] | None = None
+) -> str | None:
+    """What is wrong with `outputs`, or None if nothing is.
+
+    On an ill-conditioned job the reference is itself far off. Then `in_float64` decides, if given.
+    """
     if unmatched := sorted(outputs.keys() ^ reference.keys()):
         return f"only one side has a gradient for {', '.join(unmatched)}"
     for path, array in reference.items():
@@ -33,5 +40,10 @@ def disagreement(outputs: Arrays, reference: Arrays) -> str | None:
             return f"{path} has shape {outputs[path].shape}, not {array.shape}"
         if not (np.isfinite(outputs[path]).all() and np.isfinite(array).all()):
             return f"{path} is not finite"
-    path, error = max(errors(outputs, reference).items(), key=lambda item: item[1])
-    return f"{path} is off by {error:.1e} of its norm" if error > TOLERANCE else None
+    apart = {path: error for path, error in errors(outputs, reference).items() if error > TOLERANCE}
+    if apart and in_float64:
+        exact = in_float64()
+        own, allowed = errors(outputs, exact), errors(reference, exact)
+        apart = {path: apart[path] for path in apart if own[path] > ERROR_RATIO * allowed[path]}
+    path = max(apart, key=apart.__getitem__, default="")
+    return f"{path} is off by {apart[path]:.1e} of its norm" if apart else None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Arrays = dict[str, NDArray[Any]]
 
 REFERENCE = "jax"
+FLOAT64 = "jax-float64"  # Never timed; it settles a difference from the reference.
 TORCH_CONTENDERS = ("torch", "torch-compiled")
 PEERS = (REFERENCE, *TORCH_CONTENDERS)
 CONTENDERS = ("planner", "unpruned", *PEERS, "hand-tuned")

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from benchmarks import rows
-from benchmarks.contender import LOSS, REFERENCE, Arrays, Contender, Job, save_arrays
+from benchmarks.contender import FLOAT64, LOSS, REFERENCE, Arrays, Contender, Job, save_arrays
 from examples.partitioned import PartitionedStep, leaves_by_path, temp_bytes
 
 
@@ -69,9 +69,19 @@ class PlainJax:
         return {"temp_bytes": temp_bytes(self.jitted, *self.operands)}
 
 
+def _widened(array: Any) -> Any:
+    return array.astype(np.float64) if array.dtype == np.float32 else array
+
+
 def load(job: Job) -> Contender:
     row = rows.build(job.row, batch=job.batch, length=job.length)
     jax.block_until_ready((row.params, row.args))
+    if job.contender == FLOAT64:
+        row = row.with_whole_leaves() if row.with_whole_leaves else row
+        jax.config.update("jax_enable_x64", True)
+        params, args = jax.tree.map(_widened, (row.params, row.args))
+        step = PartitionedStep(row.loss, params, row.trainable)
+        return PlainJax(step.jitted, step.trainable, step.frozen, *args)
     if job.contender == REFERENCE:
         row = row.with_whole_leaves() if row.with_whole_leaves else row
         step = PartitionedStep(row.loss, row.params, row.trainable)

@@ -4,11 +4,19 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 
 from benchmarks.agreement import disagreement
-from benchmarks.contender import CONTENDERS, REFERENCE, TORCH_CONTENDERS, Job, load_arrays
+from benchmarks.contender import (
+    CONTENDERS,
+    FLOAT64,
+    REFERENCE,
+    TORCH_CONTENDERS,
+    Arrays,
+    Job,
+    load_arrays,
+)
 from benchmarks.rows import ROWS
 from benchmarks.worker_process import ContenderError, WorkerProcess
 
@@ -94,9 +102,19 @@ class Race:
         worker = self.workers[name]
         answer = worker.ask("first_step", budget=self.budget() if name == "planner" else None)
         reference = load_arrays(self.workers[REFERENCE].job.outputs_file)
-        if problem := disagreement(load_arrays(worker.job.outputs_file), reference):
+        if problem := disagreement(
+            load_arrays(worker.job.outputs_file), reference, self.in_float64
+        ):
             raise ContenderError(f"wrong result: {problem}")
         self.results[name] = Result(**answer)
+
+    def in_float64(self) -> Arrays:
+        job = replace(self.workers[REFERENCE].job, contender=FLOAT64)
+        if not job.outputs_file.exists():
+            with closing(WorkerProcess(job, sys.executable)) as worker:
+                worker.answer()
+                worker.ask("first_step", budget=None)
+        return load_arrays(job.outputs_file)
 
     def take_turn(self, name: str) -> None:
         answer = self.workers[name].ask("take_turn")

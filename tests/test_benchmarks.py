@@ -51,6 +51,12 @@ def test_a_wrong_result_is_named(change, complaint):
     assert complaint in disagreement(REFERENCE | change, REFERENCE)
 
 
+def test_float64_settles_a_difference_from_the_reference():
+    outputs = REFERENCE | {"kernel": np.full((2, 3), 1.01)}
+    assert disagreement(outputs, REFERENCE, lambda: outputs) is None
+    assert "kernel is off by" in disagreement(outputs, REFERENCE, lambda: REFERENCE)
+
+
 def test_partition_follows_the_last_matching_pattern():
     params = {"blocks": [{"bias": index, "mean": -index} for index in range(11)]}
     trainable, frozen, join = partition(params, ["blocks/1", "!*/mean"])
