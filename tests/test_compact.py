@@ -136,6 +136,43 @@ def test_scores_below_the_fill_send_tiles_the_dense_way():
     assert_exact(plan, loss, params, TOKENS, RIGHT, np.float32(-1e10))
 
 
+def test_a_shift_does_not_vouch_for_the_maximum_that_it_replaces():
+    def loss(params, tokens, mask, last_mask):
+        x = params["words"][tokens]
+        for block, shown in zip(params["blocks"], (mask, last_mask), strict=True):
+            scores = jnp.einsum("bqd,bkd->bqk", x @ block["query"], x @ block["key"]) / 8
+            scores = jnp.where(POSITIONS[:, None] >= POSITIONS[None], scores, -1e9)
+            scores = jnp.where(shown[:, None], scores, -jnp.inf)
+            top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+            exps = jnp.exp(scores - jnp.where(jnp.isfinite(top), top, 0))
+            x = x + exps / jnp.maximum(exps.sum(-1, keepdims=True), 1) @ (x @ block["value"])
+            x = x + jnp.tanh(x @ block["mlp"])
+        return jnp.square(x[:, 0] @ params["head"]).mean()
+
+    params = make_params()
+    plan = planner.compile(loss, params, TOKENS, RIGHT, RIGHT)
+    assert tiles_run(plan, params, TOKENS, RIGHT, RIGHT)[0] > 0
+    assert_exact(plan, loss, params, TOKENS, MASKS["left"], RIGHT)
+
+
+def test_nans_that_the_model_looks_for_are_kept():
+    def loss(params, tokens, mask):
+        hidden = encode(params, tokens, mask[:, None], HIDE["select -1e9"])
+        errors = jnp.square(hidden @ params["head"]).sum(-1) * mask
+        return errors.mean(), jnp.nanmean(errors / mask, axis=1)
+
+    params = make_params()
+    plan = planner.compile(loss, params, TOKENS, RIGHT, has_aux=True)
+    assert_exact(plan, loss, params, TOKENS, RIGHT, has_aux=True)
+
+
+def test_strict_promotion_rules_do_not_stop_the_chain():
+    loss = classifier(first_token)
+    params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), make_params())
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert chain(planner.compile(loss, params, TOKENS, RIGHT))
+
+
 def test_dropout_draws_the_same_bits():
     loss, params = classifier(first_token, key=jax.random.key(3)), make_params()
     plan = planner.compile(loss, params, TOKENS, RIGHT)

@@ -238,7 +238,7 @@ def _starts(*, trips: int, blocks: int, indexed: bool) -> Any:
 
 
 def _positions(numbers: Any, block: int) -> Any:
-    return (numbers[:, None] * np.int32(block) + jnp.arange(block, dtype=np.int32)).ravel()
+    return (numbers[:, None] * np.int32(block) + jnp.arange(block, dtype=np.int32)[None]).ravel()
 
 
 def _take(array: Any, start: Any, *, axis: int, extent: int, blocks: int) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
-from ir import axes, windows
+from ir import axes, primitives, windows
 from ir.axes import SUM, Link
 from ir.builder import Builder
 from ir.constants import uniform_value
@@ -74,11 +74,23 @@ def _is_plain_zero(number: Any) -> bool:
     return bool(number == 0 and not np.signbit([number.real, number.imag]).any())
 
 
+def _tested_for_nan(graph: Graph) -> set[Value]:
+    """The values whose NaNs the model looks for, entry by entry, as `nanmean` does."""
+    found: set[Value] = set()
+    for op in reversed(graph.ops):
+        is_test = op.name == "is_finite" or (op.name in ("eq", "ne") and len({*op.inputs}) == 1)
+        is_relay = op.name in primitives.ELEMENTWISE or op.name in primitives.MOVES
+        if is_test or (is_relay and not found.isdisjoint(op.outputs)):
+            found.update(op.inputs)
+    return found
+
+
 class _Supports:
     """Supports have no gaps, so whatever is missing from a read is padding at its ends."""
 
     def __init__(self, graph: Graph, dead_rows: Iterable[Value]) -> None:
         self._gated = set(dead_rows)
+        self._keeps_nans = _tested_for_nan(graph) if self._gated else set()
         self._boxes: dict[Value, Box | None] = {}
         self.producer = graph.producers()
         self.placements: dict[Op, _Placement] = {}
@@ -112,6 +124,9 @@ class _Supports:
         # Forward arithmetic keeps its NaNs and signed zeros; `x * 0` may be a test of `x`.
         is_forward = op.origin.phase is not Phase.BACKWARD
         if is_forward and self._gated.isdisjoint(op.inputs):
+            return
+        # Even in a dead row, `0 / 0` and `0 * inf` are not zero to a model that looks for NaNs.
+        if is_forward and op.name in ("div", "mul") and op.outputs[0] in self._keeps_nans:
             return
         if not op.outputs or (op.name == "div" and not op.outputs[0].is_inexact):
             return

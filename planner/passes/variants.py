@@ -58,6 +58,7 @@ class Variant:
         self._softmaxes = [each for each in gates.softmaxes if each.scores.shape[-1] > length]
         self._builder = Builder()
         self._zeroed: set[Value] = set()
+        self._maxima: dict[Value, Value] = {}  # by scores: the row maxima that leave the tail out
         self._write_zeros()
 
     def unchecked(self) -> Graph:
@@ -99,6 +100,7 @@ class Variant:
             is_row_max = op.name == "reduce_max" and tuple(op.params["axes"]) == (last,)
             if is_row_max and first.get(op.inputs[0]) in scores:
                 head = builder.slice(builder.resolve(op.inputs[0]), last, 0, self._length)
+                self._maxima.setdefault(first[op.inputs[0]], op.outputs[0])
                 op = op.rewired([head], op.outputs, op.origin)
             builder.keep(op)
             zero_tails(op.outputs)
@@ -130,8 +132,10 @@ class Variant:
         for softmax in self._softmaxes:
             if (rows := rows_read.get(softmax.exp)) is None:
                 continue
-            shift = _rows_of(builder, self._builder.resolve(softmax.shift), rows)
-            tests.append(builder.call(_is_above, shift, least=softmax.fill + _UNDERFLOW))
+            # A shift may hide a maximum that is too low, as `logsumexp` puts 0 in place of -inf.
+            for bound in filter(None, (softmax.shift, self._maxima.get(first[softmax.scores]))):
+                live = _rows_of(builder, self._builder.resolve(bound), rows)
+                tests.append(builder.call(_is_above, live, least=softmax.fill + _UNDERFLOW))
             key = (
                 rows,
                 tuple((first.get(mask.value, mask.value), mask.shown_if) for mask in softmax.masks),
@@ -166,7 +170,8 @@ def _is_zero_from(array: Any, *, axis: int, length: int) -> Any:
 
 
 def _is_above(array: Any, *, least: float) -> Any:
-    return (array.astype(jnp.promote_types(array.dtype, np.float32)) > max(least, -1e29)).all()
+    wide = array.astype(np.float32) if array.dtype.itemsize < 4 else array
+    return (wide > max(least, -1e29)).all()
 
 
 def _all(*tests: Any) -> Any:
