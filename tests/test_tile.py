@@ -91,7 +91,7 @@ def test_tiles_accumulate_in_float32():
 
     with forcing():
         plan = planner.compile(loss, params, x)
-    assert max(plan.report.tile_counts) >= 16
+    assert max(loop.params["length"] for loop in ops(plan, "scan")) >= 16  # it may be nested
     assert jnp.all(plan(params, x)[1]["w"] == jnp.bfloat16(2 * (256**2 + 2047)))
 
 

@@ -100,8 +100,9 @@ class Gates:
         for value in candidates:
             while (maker := self.producer.get(value)) and maker.name in _KEEPS_ZEROS:
                 value = maker.inputs[0]
-            rank = sum(size > 1 for size in value.shape)
-            if self.source(value) == Source.DATA and 1 <= rank <= 2 and value.size:
+            rank = sum(size > 1 for size in value.shape) if value.size else 0
+            is_features = op.name == "dot_general" and value.is_inexact
+            if self.source(value) == Source.DATA and 1 <= rank <= 2 and not is_features:
                 roots.append(value)
         return roots
 
