@@ -56,6 +56,7 @@ class Program:
     joint: Joint
     switches: Switches
     target: Target
+    history: tuple[tuple[str, Graph], ...]  # each pass that ran, with its result
 
 
 @contextlib.contextmanager
@@ -129,7 +130,10 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
         graph = run("tile", tile_regions, graph, target)
         graph = run("lower", pin, graph, target)
     graph = record("fence", fence(graph, target))
-    return Program(model, selected, trained, graph, untiled, activity, joint, switches, target)
+    history = tuple(record.history)
+    return Program(
+        model, selected, trained, graph, untiled, activity, joint, switches, target, history
+    )
 
 
 def _with_outputs(joint: Joint, trained: Selection, keep_unwanted: bool) -> Graph:
@@ -164,7 +168,7 @@ class _Recorder:
     def __init__(self, model: Model, switches: Switches) -> None:
         self._input_names = model.input_names
         self._folder = switches.dump_folder
-        self._steps = itertools.count()
+        self.history: list[tuple[str, Graph]] = []
         self._plan_number: int | None = None
 
     def __call__(self, name: str, graph: Graph) -> Graph:
@@ -180,6 +184,7 @@ class _Recorder:
             raise PlanError(
                 f"PLANNER_DUMP must name a folder that can be written: {error}"
             ) from None
+        self.history.append((name, graph))
         return graph
 
     def _dump(self, name: str, graph: Graph) -> None:
@@ -189,5 +194,5 @@ class _Recorder:
         if self._plan_number is None:  # Earlier plans' files stay.
             free = (k for k in itertools.count() if not (folder / f"plan{k}-00-trace.txt").exists())
             self._plan_number = next(free)
-        path = folder / f"plan{self._plan_number}-{next(self._steps):02}-{name}.txt"
+        path = folder / f"plan{self._plan_number}-{len(self.history):02}-{name}.txt"
         path.write_text(format_graph(graph, self._input_names) + "\n", encoding="utf-8")
