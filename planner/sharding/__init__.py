@@ -1,0 +1,1 @@
+"""Plans for arrays that lie on a mesh of devices."""
