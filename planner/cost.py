@@ -4,7 +4,7 @@ import math
 import weakref
 from typing import NamedTuple
 
-from ir import primitives
+from ir import fused_attention, primitives
 from ir.graph import Graph, Op, Phase, Value
 from planner.target import Target
 
@@ -14,6 +14,7 @@ class Estimate(NamedTuple):
     peak_bytes: int
 
 
+_ON_MATRIX_UNITS = primitives.PRODUCTS | fused_attention.NAMES
 _ESTIMATES: weakref.WeakKeyDictionary[Graph, dict[Target, Estimate]] = weakref.WeakKeyDictionary()
 
 
@@ -34,6 +35,8 @@ def count_flops(op: Op) -> int:
         filters = max(kernel.shape[op.params["dimension_numbers"].rhs_spec[0]], 1)
         holes = math.prod(op.params["lhs_dilation"])
         return int(2 * op.outputs[0].size * (kernel.size // filters) // holes)
+    if op.name in fused_attention.NAMES:
+        return fused_attention.count_flops(op)
     if op.name.startswith("scatter"):
         return op.inputs[2].size
     if op.name in primitives.MOVES:
@@ -79,7 +82,9 @@ def _estimate(graph: Graph, target: Target) -> Estimate:
         peak = max(peak, alive + max((each.peak_bytes for each in inner), default=0))
         alive -= freed_at[position]
         if inner:
-            seconds += trips(op) * max(each.seconds for each in inner)
+            asks_host = op.name in ("cond", "while")
+            trip = max(each.seconds for each in inner) + asks_host * target.round_trip_seconds
+            seconds += trips(op) * trip
         else:
             seconds += _op_seconds(op, stored, fused, inputs, target)
     return Estimate(seconds, peak)
@@ -121,10 +126,20 @@ def repeat_seconds(op: Op, fused: set[Value], target: Target) -> float:
     if op.name in primitives.VIEWS:
         return 0.0
     if op.name in primitives.PRODUCTS:
+        if target.has_matrix_units:
+            return _matrix_unit_seconds(op, target)
         return count_flops(op) / target.flops_per_second
     moved = sum(value.nbytes for value in op.outputs) if op.name in primitives.MOVES else 0
     passes = 0.25 if fused.issuperset(op.outputs) and op.name not in primitives.COSTLY else 1
     return passes * (moved or 4 * count_flops(op)) / target.cache_bytes_per_second
+
+
+def _matrix_unit_seconds(op: Op, target: Target) -> float:
+    """Arithmetic or memory, whichever is slower. The units take a while to fill and to drain."""
+    widening = max(op.inputs[0].dtype.itemsize / 2, 1)
+    arithmetic = widening * count_flops(op) / target.flops_per_second
+    moved = sum(value.nbytes for value in (*op.inputs, *op.outputs))
+    return float(max(arithmetic, moved / target.memory_bytes_per_second) + target.kernel_seconds)
 
 
 def _op_seconds(
@@ -138,6 +153,8 @@ def _op_seconds(
     seconds = target.kernel_seconds if stored else 0.0
     if op.name in ("dynamic_update_slice", "scatter-add"):  # These write in place.
         return seconds + 2 * transfer(op.inputs[1 if op.name[0] == "d" else 2].nbytes)
+    if target.has_matrix_units and op.name in _ON_MATRIX_UNITS:
+        return seconds + _matrix_unit_seconds(op, target)
     if op.name in primitives.PRODUCTS:
         seconds += count_flops(op) / target.flops_per_second
         seconds += sum(v.nbytes for v in op.inputs if v in inputs) / target.weight_bytes_per_second

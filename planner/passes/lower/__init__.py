@@ -8,6 +8,8 @@ from planner.target import Target
 
 
 def lower(graph: Graph, target: Target) -> Graph:
+    if target.platform == "gpu":  # cuBLAS and cuDNN choose their own layouts.
+        return lower_picks(graph)
     if target.platform != "cpu":
         return graph
     return lower_convolutions(lower_products(lower_picks(graph)), target)
