@@ -74,6 +74,7 @@ class Origin(NamedTuple):
     phase: Phase = Phase.FORWARD
     source: Any = None  # JAX's SourceInfo
     context: Any = None  # JAX's settings for the equation
+    calls: tuple[Any, ...] = ()  # the SourceInfo of each call or loop around it, innermost first
 
 
 @dataclass(frozen=True, eq=False, slots=True)
