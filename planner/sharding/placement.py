@@ -37,9 +37,8 @@ def placement_of(leaves: Sequence[Any], planned: Placement | None = None) -> Pla
     meshes = {each.mesh for each in shardings if each is not None}
     if len({mesh.abstract_mesh for mesh in meshes}) != 1:
         return None
-    mesh = next((each for each in meshes if isinstance(each, jax.sharding.Mesh)), None)
+    mesh = max(meshes, key=lambda each: isinstance(each, jax.sharding.Mesh))
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-    mesh = meshes.pop() if mesh is None else mesh
     types = mesh.abstract_mesh
     if mesh.size == 1 and not types.explicit_axes:
         return None
