@@ -4,6 +4,9 @@ from planner.api import compile, grad, value_and_grad
 from planner.errors import GradientMismatchError, PlanError, PlanWarning
 from planner.files.loaded_plan import LoadedPlan, load
 from planner.layer_graph import LayerGraph
+from planner.lora.adapt import add_lora, merge_lora
+from planner.lora.peft import export_lora
+from planner.lora.weight import LoraWeight
 from planner.parts import Slice
 from planner.plan import Plan
 from planner.staging.halves import Staged, stage
@@ -14,6 +17,7 @@ __all__ = [
     "GradientMismatchError",
     "LayerGraph",
     "LoadedPlan",
+    "LoraWeight",
     "NonFiniteError",
     "Plan",
     "PlanError",
@@ -21,10 +25,13 @@ __all__ = [
     "Slice",
     "Staged",
     "Trainer",
+    "add_lora",
     "apply_updates",
     "compile",
+    "export_lora",
     "grad",
     "load",
+    "merge_lora",
     "stage",
     "value_and_grad",
 ]

@@ -1,0 +1,1 @@
+"""Low-rank adapters for any pytree of weights."""
