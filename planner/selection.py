@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from planner.errors import PlanError, did_you_mean
+from planner.lora.weight import factor_flags
 from planner.nodes import children_of
 from planner.parts import Index, parse_index
 from planner.trees import call_types, param_paths, path_of, with_ancestors
@@ -22,7 +23,8 @@ def select(trainable: Any, params: Any) -> list[Choice]:
     paths, avals = param_paths(params), call_types(params, ())
     chosen: Sequence[Choice]
     if trainable is None:
-        chosen = [True] * len(paths)
+        factors = factor_flags(params)
+        chosen = factors if any(factors) else [True] * len(paths)
     elif _is_positional(trainable, params):
         chosen = _by_position(trainable, params)
     elif callable(trainable):
