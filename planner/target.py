@@ -80,7 +80,9 @@ def target_for(leaves: Sequence[Any]) -> Target:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         # A caller's `jit` hides where its arrays lie.
         target = platform_target(jax.default_backend())
-        return replace(target, is_one_device=jax.device_count() == 1, placement=placement_of(leaves))
+        return replace(
+            target, is_one_device=jax.device_count() == 1, placement=placement_of(leaves)
+        )
     shardings = [s for leaf in leaves if (s := getattr(leaf, "sharding", None)) is not None]
     placed = [
         s for s in shardings if not isinstance(getattr(s, "mesh", 0), jax.sharding.AbstractMesh)
