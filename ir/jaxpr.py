@@ -49,6 +49,7 @@ def _private_copy(data: Any, dtype: Any) -> Any:
 class _Reader:
     def __init__(self, name_layer: LayerNamer) -> None:
         self._name_layer = name_layer
+        self._calls: tuple[Any, ...] = ()  # An equation's traceback ends at the nearest of these.
         self._constants: dict[tuple[int, Any], tuple[Const, Any]] = {}
 
     def graph(self, jaxpr: Any, scopes: list[str]) -> Graph:
@@ -82,6 +83,7 @@ class _Reader:
         for equation in jaxpr.eqns:
             operands = [read(atom) for atom in equation.invars]
             inner_scopes = scopes + compat.scope_names(equation.source_info)
+            calls, self._calls = self._calls, (equation.source_info, *self._calls)
             if _is_plain_call(equation):
                 body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
                 results = self._inline(body, operands, inner_scopes, ops)
@@ -89,10 +91,13 @@ class _Reader:
                 results = [Value(var.aval) for var in equation.outvars]
                 params, regions = self._regions(equation, inner_scopes)
                 layer = self._name_layer(inner_scopes)
-                origin = Origin(layer, source=equation.source_info, context=equation.ctx)
+                origin = Origin(
+                    layer, source=equation.source_info, context=equation.ctx, calls=calls
+                )
                 io = tuple(operands), tuple(results)
                 effects = bool(equation.effects)
                 ops.append(Op(equation.primitive, *io, params, origin, regions, effects))
+            self._calls = calls
             env.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
