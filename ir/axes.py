@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
-from ir import primitives
+from ir import fused_attention, primitives
 from ir.graph import Op, Shape
 
 SUM: Final = -1  # in place of a result's axis: the results of all the pieces add up
@@ -30,9 +30,15 @@ class Link(NamedTuple):
 def links(op: Op) -> list[Link]:
     """The links of an op with no regions. Any number of them can be cut at once."""
     rule = _LINK_RULES.get(op.name)
-    if rule is None or op.has_effects or not all(v.size for v in (*op.inputs, *op.outputs)):
+    is_empty = not all(v.size for v in (*op.inputs, *op.outputs))
+    # Fused attention takes an empty array for each option that is left out.
+    if rule is None or op.has_effects or (is_empty and op.name not in fused_attention.NAMES):
         return []
     return [link for link in rule(op) if link.extent > 1]
+
+
+def has_entry(op: Op) -> bool:
+    return op.name in _LINK_RULES
 
 
 def resized_params(op: Op, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Mapping[str, Any]:
@@ -244,11 +250,17 @@ def _scatter(op: Op) -> Iterator[Link]:
             yield Link((None, index_axis, axis), (SUM,), rows[axis], seeds=((0, 0),))
 
 
+def _fused_attention(op: Op) -> Iterator[Link]:
+    if (inputs := fused_attention.batch_axes(op)) is not None:
+        yield Link(inputs, (0,) * len(op.outputs), op.inputs[0].shape[0])
+
+
 _LINK_RULES: dict[str, Callable[[Op], Iterable[Link]]] = {
     **dict.fromkeys(primitives.ELEMENTWISE, _elementwise),
     **dict.fromkeys(primitives.REDUCTIONS, _reduction),
     **dict.fromkeys(primitives.CUMULATIVE, _all_but("axis")),
     **dict.fromkeys(primitives.WINDOWS, _window),
+    **dict.fromkeys(fused_attention.NAMES, _fused_attention),
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": _all_but("dimension"),
