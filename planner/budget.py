@@ -11,8 +11,9 @@ from planner.pipeline import Program, make_program
 from planner.plan import Plan
 from planner.report.table import format_bytes
 
-# From speed alone to memory above all: (`memory_exponent`, `bytes_worth_a_second`) or the default.
-_PRESSURES = ((0.0, 4e10), None, (0.2, 4e9), (0.3, 1.5e9), (0.5, 5e8), (1.0, 1e8), (8.0, 1e6))
+# From speed alone to memory above all: `memory_exponent` and a factor on the target's
+# `bytes_worth_a_second`, or the default.
+_PRESSURES = ((0.0, 10), None, (0.2, 1), (0.3, 3 / 8), (0.5, 1 / 8), (1.0, 1 / 40), (8.0, 1 / 4000))
 # The estimate has been seen at up to this many times XLA's count.
 _LARGEST_OVERESTIMATE = 1.3
 
@@ -26,7 +27,8 @@ def fit_budget(budget: int, default: Program, to_plan: Callable[[Program], Plan]
     def rung(step: int) -> tuple[Program, cost.Estimate]:
         program = default
         if pressure := _PRESSURES[step]:
-            pressed = replace(tight, memory_exponent=pressure[0], bytes_worth_a_second=pressure[1])
+            worth = pressure[1] * target.bytes_worth_a_second
+            pressed = replace(tight, memory_exponent=pressure[0], bytes_worth_a_second=worth)
             # Where memory is no object, a small step should not recompute to save some.
             pressed = pressed if step else replace(pressed, free_bytes=target.free_bytes)
             program = make_program(default.model, default.selected, default.switches, pressed)
