@@ -29,6 +29,16 @@ def is_unspecified(sharding: Any) -> bool:
     return isinstance(sharding, named_sharding.UnspecifiedValue)
 
 
+def varying_axes(aval: Any) -> frozenset[str]:
+    """The axes of a `shard_map` along which a value may differ."""
+    return frozenset(aval.mat.varying)
+
+
+def is_unreduced(aval: Any) -> bool:
+    """Whether its type is that of a sum still to be made over devices, or of its cotangent."""
+    return any(each.unreduced or each.reduced for each in (aval.mat, aval.sharding.spec))
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants. Before JAX 0.11 only a closed jaxpr has any."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))

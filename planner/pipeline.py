@@ -3,8 +3,8 @@
 import contextlib
 import gc
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -32,6 +32,8 @@ from planner.passes.split import split
 from planner.passes.tile import tile_batch
 from planner.passes.tile_regions import tile_regions
 from planner.passes.unflatten import unflatten
+from planner.sharding.launch import Launch
+from planner.sharding.routes import Route, route_on_mesh
 from planner.switches import Switches
 from planner.target import Target
 from planner.trace import Model, as_one_op
@@ -57,6 +59,7 @@ class Program:
     switches: Switches
     target: Target
     history: tuple[tuple[str, Graph], ...]  # each pass that ran, with its result
+    launch: Launch | None  # how `graph` runs on a mesh, where it may be one shard's piece
 
 
 @contextlib.contextmanager
@@ -82,21 +85,12 @@ def make_program(model: Model, selected: Selection, switches: Switches, target: 
 
 
 def _make_program(model: Model, selected: Selection, switches: Switches, target: Target) -> Program:
-    record = _Recorder(model, switches)
-
-    def run(name: str, transform: Callable[..., Graph], graph: Graph, *options: object) -> Graph:
-        return graph if name in switches.disabled else record(name, transform(graph, *options))
-
-    graph = traced = record("trace", remove_dead_code(model.graph))
+    passes = _Passes(switches.disabled, _Recorder(model, switches))
+    graph = traced = passes.record("trace", remove_dead_code(model.graph))
     # Under explicit sharding an op's parameters name layouts, which a rewrite would not keep.
     is_rewritable = not any(value.is_on_mesh for value in graph.inputs)
     if is_rewritable:
-        parts = {v: index.box(v.shape) for v, index in selected.items() if index is not None}
-        graph = run("simplify", lambda graph: unflatten(simplify_indexing(graph)), graph)
-        graph = run("split", split, graph, parts)
-        graph = run("reorder", reorder, graph, Phase.FORWARD, target)
-        graph = run("share", share, graph, target)
-        graph = run("recompute", checkpoint_scans, graph, target)
+        graph = passes.prepare(graph, selected, target)
 
     derivatives = Derivatives()
     activity = prune(graph, list(selected), derivatives)
@@ -112,28 +106,64 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     joint = differentiate(graph, sources, derivatives, activity, everything)
     trained = {v: selected[v] for v in joint.reached if activity.needs_cotangent(v)}
     graph = _with_outputs(joint, trained, keep_unwanted=everything is not None)
-    graph = record("differentiate" if everything else "prune", inline_calls(graph))
+    graph = passes.record("differentiate" if everything else "prune", inline_calls(graph))
 
-    if is_rewritable:
-        graph = run("simplify", lambda graph: unflatten(simplify(graph)), graph)
-        graph = run("reorder", reorder, graph, Phase.BACKWARD, target)
-        graph = run("narrow", narrow, graph)
-        graph = run("lower", lower, graph, target)
-        graph = run("recompute", recompute, graph, target)
-    untiled = graph
-    if is_rewritable:
-        compacts = "compact" not in switches.disabled
-        compacts = compacts and may_have_dead_rows(graph, model.data, target)
-        graph = run("tile", tile_batch, graph, model.data, target, compacts)
-        if compacts:
-            graph = run("compact", compact, graph, model.data, target)
-        graph = run("tile", tile_regions, graph, target)
-        graph = run("lower", pin, graph, target)
-    graph = record("fence", fence(graph, target))
-    history = tuple(record.history)
+    route = None
+    if switches.disabled.isdisjoint({"prune", "shard"}):
+        route = route_on_mesh(graph, model, trained, target, passes)
+    if route is None and is_rewritable:
+        untiled = passes.improve(graph, target)
+        route = Route(passes.finish(passes.loop(untiled, model.data, target), target), untiled)
+    graph, untiled, launch = route or Route(passes.record("fence", fence(graph, target)), graph)
+    history = tuple(passes.recorder.history)
     return Program(
-        model, selected, trained, graph, untiled, activity, joint, switches, target, history
+        model, selected, trained, graph, untiled, activity, joint, switches, target, history, launch
     )
+
+
+@dataclass(frozen=True)
+class _Passes:
+    """The passes of one device, in order. The graph is differentiated after `prepare`."""
+
+    disabled: frozenset[str]
+    recorder: "_Recorder"
+
+    def prepare(self, graph: Graph, selected: Selection, target: Target) -> Graph:
+        parts = {v: index.box(v.shape) for v, index in selected.items() if index is not None}
+        graph = self._run("simplify", lambda graph: unflatten(simplify_indexing(graph)), graph)
+        graph = self._run("split", split, graph, parts)
+        graph = self._run("reorder", reorder, graph, Phase.FORWARD, target)
+        graph = self._run("share", share, graph, target)
+        return self._run("recompute", checkpoint_scans, graph, target)
+
+    def improve(self, graph: Graph, target: Target) -> Graph:
+        graph = self._run("simplify", lambda graph: unflatten(simplify(graph)), graph)
+        graph = self._run("reorder", reorder, graph, Phase.BACKWARD, target)
+        graph = self._run("narrow", narrow, graph)
+        graph = self._run("lower", lower, graph, target)
+        return self._run("recompute", recompute, graph, target)
+
+    def loop(self, graph: Graph, data: Sequence[Value], target: Target) -> Graph:
+        compacts = "compact" not in self.disabled and may_have_dead_rows(graph, data, target)
+        graph = self._run("tile", tile_batch, graph, data, target, compacts)
+        if compacts:
+            graph = self._run("compact", compact, graph, data, target)
+        return self._run("tile", tile_regions, graph, target)
+
+    def finish(self, graph: Graph, target: Target) -> Graph:
+        graph = self._run("lower", pin, graph, target)
+        return self.record("fence", fence(graph, target))
+
+    def record(self, name: str, graph: Graph) -> Graph:
+        return self.recorder(name, graph)
+
+    def without(self, name: str) -> "_Passes":
+        return replace(self, disabled=self.disabled | {name})
+
+    def _run(
+        self, name: str, transform: Callable[..., Graph], graph: Graph, *options: object
+    ) -> Graph:
+        return graph if name in self.disabled else self.record(name, transform(graph, *options))
 
 
 def _with_outputs(joint: Joint, trained: Selection, keep_unwanted: bool) -> Graph:

@@ -14,6 +14,7 @@ from ir.graph import Const, Graph, Value
 from planner.emit import run_graph
 from planner.parts import Index, as_part, part_of
 from planner.pipeline import Program
+from planner.sharding.launch import Launch
 from planner.trees import merge
 
 # XLA would copy a larger constant into the executable, and try to fold it.
@@ -38,6 +39,7 @@ class Runner:
             _substituted(program.model.graph, blank_of),
             tuple(blanks.values()),
             program.trained,
+            program.launch,
         )
 
     @property
@@ -70,13 +72,17 @@ class _Step:
     forward: Graph
     blanks: tuple[Const, ...]  # the constants that the first arrays stand for
     trained: Mapping[Value, Index | None]
+    launch: Launch | None
 
-    def _run(self, graph: Graph, arrays: Sequence[Any]) -> list[Any]:
-        captured: dict[Value, Any] = dict(zip(self.blanks, arrays, strict=False))
-        return run_graph(graph, captured, *arrays[len(captured) :])
+    def _run(self, graph: Graph, arrays: Sequence[Any], launch: Launch | None = None) -> list[Any]:
+        def run(captured: Sequence[Any], *inputs: Any) -> list[Any]:
+            return run_graph(graph, dict(zip(self.blanks, captured, strict=True)), *inputs)
+
+        captured, inputs = arrays[: len(self.blanks)], arrays[len(self.blanks) :]
+        return run(captured, *inputs) if launch is None else launch.run(run, captured, inputs)
 
     def planned(self, *arrays: Any) -> list[Any]:
-        return self._run(self.graph, arrays)
+        return self._run(self.graph, arrays, self.launch)
 
     def _unplanned(self, *arrays: Any) -> list[Any]:
         is_trained = [value in self.trained for value in (*self.blanks, *self.forward.inputs)]
@@ -119,7 +125,10 @@ def _substituted(graph: Graph, blank_of: Mapping[Const, Const]) -> Graph:
 def _travels_as_argument(constant: Const) -> bool:
     if compat.is_reference(constant.aval):
         return False
-    return isinstance(constant.data, jax.core.Tracer) or constant.nbytes > _LARGEST_EMBEDDED_BYTES
+    if isinstance(constant.data, jax.core.Tracer) or constant.nbytes > _LARGEST_EMBEDDED_BYTES:
+        return True
+    # A shard's program cannot close over an array of the whole mesh.
+    return isinstance(getattr(constant.data, "sharding", None), jax.NamedSharding)
 
 
 def _on_device(data: Any) -> Any:

@@ -1,0 +1,137 @@
+"""Takes the mesh out of a graph's types and parameters, so that passes may rewrite it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.sharding import NamedSharding
+
+from ir import compat
+from ir.builder import Builder, rewrite
+from ir.graph import Const, Graph, Op, Value
+from ir.jaxpr import from_jaxpr
+from planner.emit import run_graph
+from planner.sharding.collectives import PSUM, Call
+from planner.sharding.placement import automatic
+from planner.sharding.varying import Typed
+
+CONSTRAINT = Call("sharding_constraint", lambda x, to: jax.lax.with_sharding_constraint(x, to))
+
+_LAYOUT_PARAMS = ("sharding", "out_sharding")
+# Their parameters hold a small function on scalars, whose types name the mesh too.
+_COMBINERS = ("scatter", "reduce", "select_and_scatter")
+_NEEDS_ITS_MESH = ("call_model", "device_put", "layout_constraint", "shard_alike", "shard_map")
+
+
+def no_mesh() -> Any:
+    """A context in which the ops that passes add name no mesh."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def can_erase(graph: Graph) -> bool:
+    values = (*graph.inputs, *(value for op in graph.walk() for value in op.outputs))
+    return all(map(_is_plain_array, values)) and all(map(_can_erase_op, graph.walk()))
+
+
+def _is_plain_array(value: Value) -> bool:
+    return isinstance(value.aval, jax.core.ShapedArray) and not compat.is_unreduced(value.aval)
+
+
+def _can_erase_op(op: Op) -> bool:
+    if op.name == "device_put":
+        return all(device is None for device in op.params["devices"])
+    if op.name == "sharding_constraint":
+        return isinstance(op.params["sharding"], NamedSharding) and op.params["layout"] is None
+    if op.name in _NEEDS_ITS_MESH:
+        return False
+    return op.name.startswith(_COMBINERS) or not list(core.jaxprs_in_params(op.params))
+
+
+def erase(graph: Graph) -> Graph:
+    """The same work on plain arrays. Layouts that it asks for remain as `CONSTRAINT` ops."""
+    return _Eraser().graph(graph)
+
+
+def without_constraints(graph: Graph) -> Graph:
+    return rewrite(graph, lambda _, op: op.inputs if op.primitive is CONSTRAINT else None)
+
+
+class _Eraser:
+    def __init__(self) -> None:
+        self._constants: dict[Value, Value] = {}
+
+    def graph(self, graph: Graph) -> Graph:
+        builder = Builder()
+        env = {value: Value(_plain(value)) for value in graph.inputs}
+
+        def read(values: Sequence[Value]) -> list[Value]:
+            return [self._constant(v) if isinstance(v, Const) else env[v] for v in values]
+
+        for op in graph.ops:
+            env.update(zip(op.outputs, self._op(builder, op, read(op.inputs)), strict=True))
+        return builder.finish(read(graph.inputs), read(graph.outputs))
+
+    def _constant(self, constant: Const) -> Value:
+        if constant not in self._constants:
+            self._constants[constant] = Const(_plain(constant), constant.data)
+        return self._constants[constant]
+
+    def _op(self, builder: Builder, op: Op, operands: list[Value]) -> Sequence[Value]:
+        builder.origin = origin = op.origin._replace(context=_AnyMesh(op.origin.context))
+        results = tuple(Value(_plain(value)) for value in op.outputs)
+        if op.name == "pvary":
+            return operands
+        if op.name == "psum_invariant" and all(isinstance(x, str) for x in op.params["axes"]):
+            return [PSUM.add(builder, operands, results[0], axes=op.params["axes"])]
+        if op.name in ("reshard", "sharding_constraint"):
+            to = op.params.get("sharding") or op.params["dst_sharding"]
+            if to.mesh.empty or to.mesh.abstract_mesh.manual_axes or _only_changes_mesh(op):
+                return operands
+            to = NamedSharding(automatic(to.mesh), to.spec)
+            return [CONSTRAINT.add(builder, operands, results[0], to=to)]
+        params = {key: self._param(key, param) for key, param in op.params.items()}
+        op = replace(op, primitive=Typed.of(op), params=params)
+        op = op.with_regions(map(self.graph, op.regions))
+        return builder.keep(op.rewired(operands, results, origin))
+
+    def _param(self, key: str, param: Any) -> Any:
+        if key in _LAYOUT_PARAMS:
+            return None
+        if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+            return param
+        graph = self.graph(from_jaxpr(param))
+        traced = jax.make_jaxpr(functools.partial(run_graph, graph, {}))(
+            *(value.aval for value in graph.inputs)
+        )
+        return traced if isinstance(param, core.ClosedJaxpr) else traced.jaxpr
+
+
+def _only_changes_mesh(op: Op) -> bool:
+    """As on the way into `auto_axes` and out of it."""
+    meshes = {value.aval.sharding.mesh for value in (*op.inputs, *op.outputs)}
+    return op.name == "reshard" and any(mesh.auto_axes for mesh in meshes)
+
+
+def _plain(value: Value) -> Any:
+    return jax.core.ShapedArray(value.shape, value.dtype, weak_type=value.aval.weak_type)
+
+
+@dataclass(frozen=True)
+class _AnyMesh:
+    """An equation's settings, but for the mesh, which is that of whoever runs the op."""
+
+    settings: Any
+
+    @property
+    @contextlib.contextmanager
+    def manager(self) -> Iterator[None]:
+        mesh = jax.sharding.get_abstract_mesh()
+        with (
+            self.settings.manager if self.settings else contextlib.nullcontext(),
+            jax.sharding.use_abstract_mesh(mesh),
+        ):
+            yield
