@@ -32,7 +32,9 @@ def fit_budget(budget: int, default: Program, to_plan: Callable[[Program], Plan]
             # Where memory is no object, a small step should not recompute to save some.
             pressed = pressed if step else replace(pressed, free_bytes=target.free_bytes)
             program = make_program(default.model, default.selected, default.switches, pressed)
-        return program, cost.estimate(program.graph, target)
+        seconds, peak_bytes = cost.estimate(program.graph, target)
+        devices = program.launch.devices_in_shard if program.launch else 1
+        return program, cost.Estimate(seconds, peak_bytes // devices)
 
     # Planning and compiling both take time, so rungs that will hardly fit are tried last.
     steps = range(len(_PRESSURES))

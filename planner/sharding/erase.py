@@ -101,13 +101,13 @@ class _Eraser:
     def _param(self, key: str, param: Any) -> Any:
         if key in _LAYOUT_PARAMS:
             return None
-        if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+        if not key.endswith("jaxpr") or param is None:
             return param
         graph = self.graph(from_jaxpr(param))
         traced = jax.make_jaxpr(functools.partial(run_graph, graph, {}))(
             *(value.aval for value in graph.inputs)
         )
-        return traced if isinstance(param, core.ClosedJaxpr) else traced.jaxpr
+        return compat.open_jaxpr(traced)[0] if isinstance(param, core.Jaxpr) else traced
 
 
 def _only_changes_mesh(op: Op) -> bool:

@@ -38,6 +38,11 @@ class Launch:
         """How many times the graph runs, side by side, in one step."""
         return count_shards(self.mesh, self.split.axes if self.split else ())
 
+    @property
+    def devices_in_shard(self) -> int:
+        """The most devices that XLA can spread one run of the graph over."""
+        return 1 if self.split and self.split.is_alone else self.mesh.size // self.shards
+
     def run(self, function: Function, captured: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
         def on_automatic_axes(captured: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
             arrays = self._laid_out(arrays, self.before)

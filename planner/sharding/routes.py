@@ -1,5 +1,6 @@
 """Takes a joint graph on a mesh through the passes: as one shard's piece, or whole for XLA."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
@@ -82,7 +83,7 @@ def _inside_shard_map(typed: Graph, model: Model, target: Target, passes: Passes
 
 def _looped(graph: Graph, data_count: int, target: Target, passes: Passes) -> Graph:
     data = graph.inputs[len(graph.inputs) - data_count :]
-    looped = with_counts_as_data(graph, data, lambda *pair: passes.loop(*pair, target))
+    looped = with_counts_as_data(graph, data, functools.partial(passes.loop, target=target))
     # Shards take different numbers of trips, so one would wait in a loop for ever.
     return looped if _nested_collectives(looped) <= _nested_collectives(graph) else graph
 
@@ -180,8 +181,8 @@ class _WholeMesh:
         layout, target = self._layout, self._target
         weights, (idle, _) = layout.gathered_weights(), layout.uneven_batch()
         untiled = cost.estimate(shard.graph, target)
-        is_repeated = shard.repeated_bytes > target.free_bytes or _gathered(shard.graph)
-        is_repeated = is_repeated or (idle and untiled.peak_bytes > target.free_bytes)
+        is_repeated = shard.repeated_bytes > target.free_bytes or bool(_gathered(shard.graph))
+        is_repeated = is_repeated or (bool(idle) and untiled.peak_bytes > target.free_bytes)
         if not (weights or is_repeated or layout.has_other_axes):
             return True
         # At best, XLA gives each device an even share of the work.

@@ -46,7 +46,7 @@ def _linear_groups(op: Op) -> Sequence[Sequence[int]]:
         return [] if is_filled and op.params["fill_value"] != 0 else [(0,)]
     if op.name in _LINEAR_IN_ALL:
         return [range(len(op.inputs))]
-    groups = {
+    groups: dict[str, Sequence[Sequence[int]]] = {
         "dynamic_update_slice": [(0, 1)],
         "scatter-add": [(0, 2)],
         "select_n": [range(1, len(op.inputs))],
@@ -64,13 +64,12 @@ def _partial_ops(graph: Graph, axes: Axes, variation: Variation) -> dict[Op, Seq
         ops, partial = {}, set()
         for op in graph.ops:
             given = {k for k, value in enumerate(op.inputs) if value in partial}
+            group: Sequence[int] | None = None
             if op.primitive is PSUM:
                 is_ours = op.params["axes"] == axes and op.origin.phase is Phase.BACKWARD
                 group = () if is_ours and not given else None
             elif given and all(variation.of(value).isdisjoint(axes) for value in op.inputs):
                 group = next((each for each in _linear_groups(op) if given <= {*each}), None)
-            else:
-                group = None
             if group is not None and op not in summed_early:
                 ops[op] = group
                 partial.update(op.outputs)

@@ -75,10 +75,10 @@ def _types(op: Op, given: list[Varying]) -> tuple[list[Varying], list[Varying]]:
         branches = (Variation(region, given[1:]).outputs for region in op.regions)
         return given, [given[0].union(*column) for column in zip(*branches, strict=True)]
     while True:
-        results, *test = (Variation(region, given).outputs for region in op.regions)
-        before = list(given)
+        results, *tests = (Variation(region, given).outputs for region in op.regions)
+        trips, before = tests[0][0] if tests else NOWHERE, list(given)
         for operand, result in op.carried:
-            given[operand] = results[result] = given[operand].union(results[result], *sum(test, []))
+            given[operand] = results[result] = given[operand] | results[result] | trips
         if given == before:
             return given, results
 
