@@ -1,15 +1,17 @@
 """The layer graph of a program: each layer's role, and what it costs."""
 
 import enum
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import compress
+from typing import NamedTuple
 
 import networkx as nx
 
 from ir import primitives
-from ir.graph import Graph, Phase, Value
+from ir.graph import Graph, Op, Phase, Value
+from ir.printer import format_type
 from ir.views import layer_view
 from planner.cost import count_flops
 from planner.derivatives import Derivatives
@@ -23,6 +25,15 @@ class Role(enum.StrEnum):
     SKIPPED = "skipped"  # it has no backward work
 
 
+class Kept(NamedTuple):
+    """A forward result that backward work reads."""
+
+    type: str
+    op: str
+    layer: str  # that computes it
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Layer:
     name: str
@@ -31,6 +42,7 @@ class Layer:
     forward_flops: int
     backward_flops: int
     kept_bytes: int  # forward results that its backward work reads, for the whole batch
+    kept: tuple[Kept, ...]
 
 
 class Layers(Mapping[str, Layer]):
@@ -50,10 +62,16 @@ class Layers(Mapping[str, Layer]):
         flops: Counter[tuple[str, bool]] = Counter()
         for op in program.untiled.ops:
             flops[op.origin.layer, op.origin.phase is Phase.FORWARD] += count_flops(op)
-        kept = kept_bytes(program.untiled)
+        kept = _kept_values(program.untiled)
         self._layers = {
             name: Layer(
-                name, role, tuple(reads[name]), flops[name, True], flops[name, False], kept[name]
+                name,
+                role,
+                tuple(reads[name]),
+                flops[name, True],
+                flops[name, False],
+                sum(value.nbytes for value in kept[name]),
+                tuple(kept[name]),
             )
             for name, role in roles.items()
         }
@@ -76,7 +94,7 @@ class Layers(Mapping[str, Layer]):
     def to_networkx(self) -> "nx.DiGraph[str]":
         """A new DAG of layer names. Each node has the fields of its `Layer` as attributes."""
         view = self._view.copy()
-        view.add_nodes_from((name, asdict(layer)) for name, layer in self.items())
+        view.add_nodes_from((name, vars(layer)) for name, layer in self.items())
         return view
 
 
@@ -91,18 +109,20 @@ def _roles(program: Program, activity: Activity) -> dict[str, Role]:
     return roles
 
 
-def kept_bytes(graph: Graph) -> Counter[str]:
+def _kept_values(graph: Graph) -> dict[str, list[Kept]]:
     """Each kept value counts once, for the first layer whose backward work reads it."""
-    stored: dict[Value, Value] = {}  # a forward result, and the array that really holds it
-    kept: Counter[str] = Counter()
+    stored: dict[Value, tuple[Value, Op]] = {}  # a forward result: the array that really holds it
+    kept: dict[str, list[Kept]] = defaultdict(list)
     counted: set[Value] = set()
     for op in graph.ops:
         if op.origin.phase is not Phase.FORWARD:
-            for array in {stored[value] for value in op.inputs if value in stored} - counted:
-                kept[op.origin.layer] += array.nbytes
-                counted.add(array)
+            for array, maker in (stored[value] for value in op.inputs if value in stored):
+                if array not in counted:
+                    value = Kept(format_type(array), maker.name, maker.origin.layer, array.nbytes)
+                    kept[op.origin.layer].append(value)
+                    counted.add(array)
         elif op.name not in primitives.VIEWS:
-            stored.update({value: value for value in op.outputs})
+            stored.update({value: (value, op) for value in op.outputs})
         elif op.inputs and op.inputs[0] in stored:
             stored[op.outputs[0]] = stored[op.inputs[0]]
     return kept

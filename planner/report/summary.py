@@ -4,22 +4,39 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from planner.cost import count_flops, trips
 from planner.pipeline import Program, make_program
+from planner.report.contributions import Cost, costs_by_pass, shards
+from planner.report.explain import explain
+from planner.report.flow import Flow, gradient_flow
 from planner.report.layers import Layers, Role
+from planner.report.obstacles import Obstacle, find_obstacles
+from planner.sharding.traffic import Collective, collectives
 from planner.switches import PASS_NAMES, Switches
 
 
 class Report:
-    def __init__(self, program: Program, layers: Layers, compiled: Callable[[], Any]) -> None:
-        self._program, self._compiled = program, compiled
+    def __init__(
+        self,
+        program: Program,
+        layers: Layers,
+        compiled: Callable[[], Any],
+        compile_other: Any = None,
+    ) -> None:
+        """`compiled` gives the step's `Compiled`, and `compile_other` that of another program."""
+        self._program, self._compiled, self._compile_other = program, compiled, compile_other
         self.layers = layers
         self.skipped = [name for name, layer in layers.items() if layer.role is Role.SKIPPED]
-        self.flops = sum(map(count_flops, program.graph.ops))
+        self.flops = shards(program) * sum(map(count_flops, program.graph.ops))
         self.tile_counts = [
             trips(op) for op in program.graph.ops if trips(op) > 1 and not op.origin.layer
         ]
         self.is_pruned = "prune" not in program.switches.disabled
+        # An abstract mesh has no devices to compile for.
+        mesh = program.target.placement.mesh if program.target.placement else None
+        self.device_count = int(mesh.size) if isinstance(mesh, jax.sharding.Mesh) else 1
 
     @functools.cached_property
     def temp_bytes(self) -> int:
@@ -27,10 +44,47 @@ class Report:
         return int(self._compiled().memory_analysis().temp_size_in_bytes)
 
     @functools.cached_property
+    def collectives(self) -> list[Collective]:
+        """What the devices exchange. On several, reading it compiles the step."""
+        return collectives(self._compiled()) if self.device_count > 1 else []
+
+    @property
+    def bytes_sent(self) -> int:
+        """By each device, in one step."""
+        return sum(each.bytes_sent for each in self.collectives)
+
+    @functools.cached_property
+    def unpruned_bytes_sent(self) -> int:
+        if self.device_count == 1 or not self.is_pruned:
+            return self.bytes_sent
+        return sum(each.bytes_sent for each in collectives(self._compile_other(self._unpruned)))
+
+    @functools.cached_property
     def unpruned_layers(self) -> Layers:
         """The layers as `PLANNER_NO_PRUNE=1` would plan them."""
+        return Layers(self._unpruned)
+
+    @functools.cached_property
+    def passes(self) -> list[Cost]:
+        """A step's operations and estimated memory: unpruned, pass by pass, and as planned."""
+        return costs_by_pass(self._program, self._unpruned)
+
+    @functools.cached_property
+    def obstacles(self) -> list[Obstacle]:
+        """The ops that stopped a pass, each with its line of the model."""
+        return find_obstacles(self._program)
+
+    @functools.cached_property
+    def flow(self) -> Flow:
+        return gradient_flow(self._program, self.layers)
+
+    def why(self, name: str) -> str:
+        return explain(self._program, self.layers, name)
+
+    @functools.cached_property
+    def _unpruned(self) -> Program:
         program, switches = self._program, Switches(frozenset(PASS_NAMES))
-        return Layers(make_program(program.model, program.selected, switches, program.target))
+        return make_program(program.model, program.selected, switches, program.target)
 
     def __repr__(self) -> str:
         return f"Report(flops={self.flops:,}, skipped={self.skipped})"

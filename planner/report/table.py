@@ -1,13 +1,16 @@
 """A report as a table, in text and in HTML."""
 
 import html
+import itertools
+from collections.abc import Sequence
 
 from planner.report.layers import Layers, Role
 from planner.report.summary import Report
 
-_Row = tuple[str, ...]
-_HEADER = ("layer", "role", "forward", "backward", "kept")
+Row = tuple[str, ...]
+HEADER = ("layer", "role", "forward", "backward", "kept")
 _TEXT_COLUMNS = 2
+_MOST_OBSTACLES_SHOWN = 8
 
 
 def format_bytes(count: float) -> str:
@@ -23,19 +26,19 @@ def _with_unit(count: float, step: int, units: tuple[str, ...]) -> str:
     return f"{count / step**power:.{1 if power else 0}f} {units[power]}"
 
 
-def _figures(forward: int, backward: int, kept: int) -> _Row:
+def _figures(forward: int, backward: int, kept: int) -> Row:
     return format_flops(forward), format_flops(backward), format_bytes(kept)
 
 
-def _total(title: str, layers: Layers) -> _Row:
+def _total(title: str, layers: Layers) -> Row:
     forward = sum(layer.forward_flops for layer in layers.values())
     backward = sum(layer.backward_flops for layer in layers.values())
     kept = sum(layer.kept_bytes for layer in layers.values())
     return title, "", *_figures(forward, backward, kept)
 
 
-def _rows(report: Report) -> tuple[list[_Row], list[_Row]]:
-    body: list[_Row] = []
+def layer_rows(report: Report) -> tuple[list[Row], list[Row]]:
+    body: list[Row] = []
     for layer in report.layers.values():
         figures = _figures(layer.forward_flops, layer.backward_flops, layer.kept_bytes)
         shown = (figures[0], "-", "-") if layer.role is Role.SKIPPED else figures
@@ -43,7 +46,7 @@ def _rows(report: Report) -> tuple[list[_Row], list[_Row]]:
     return body, [_total("total", report.layers), _total("unpruned", report.unpruned_layers)]
 
 
-def _notes(report: Report) -> list[str]:
+def notes(report: Report) -> list[str]:
     notes = [f"{len(report.skipped)} of {len(report.layers)} layers have no backward work."]
     if not report.is_pruned:
         notes.append("Pruning is off: frozen weights' gradients are computed, then dropped.")
@@ -52,33 +55,55 @@ def _notes(report: Report) -> list[str]:
             len(report.tile_counts) > 8
         )
         notes.append(f"Runs in tiles ({counts}): only one tile's share of what is kept is alive.")
+    if report.device_count > 1 and report._compile_other:
+        sent, unpruned = map(format_bytes, (report.bytes_sent, report.unpruned_bytes_sent))
+        notes.append(
+            f"On {report.device_count} devices, each sends {sent} a step; unpruned, {unpruned}."
+        )
     return notes
 
 
-def format_text(report: Report) -> str:
-    body, totals = _rows(report)
-    widths = [max(map(len, column)) for column in zip(_HEADER, *body, *totals, strict=True)]
+def printable(text: str) -> str:
+    """With control characters spelled out, since they could reorder or hide the text around."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
 
-    def line(row: _Row) -> str:
+
+def aligned(*sections: Sequence[Row], text_columns: int) -> list[str]:
+    """The lines of a table, with a rule between sections. Figures stand to the right."""
+    cleaned = [[tuple(map(printable, row)) for row in section] for section in sections]
+    widths = [max(map(len, column)) for column in zip(*itertools.chain(*cleaned), strict=True)]
+
+    def line(row: Row) -> str:
         cells = enumerate(zip(row, widths, strict=True))
-        return "  ".join(c.ljust(w) if k < _TEXT_COLUMNS else c.rjust(w) for k, (c, w) in cells)
+        return "  ".join(c.ljust(w) if k < text_columns else c.rjust(w) for k, (c, w) in cells)
 
-    rule = line(tuple("-" * width for width in widths))
-    lines = [line(_HEADER), rule, *map(line, body), rule, *map(line, totals), *_notes(report)]
+    rule = tuple("-" * width for width in widths)
+    return [line(row) for section in cleaned for row in (rule, *section)][1:]
+
+
+def format_text(report: Report) -> str:
+    lines = [*aligned([HEADER], *layer_rows(report), text_columns=2), *notes(report)]
+    lines += map(str, report.obstacles[:_MOST_OBSTACLES_SHOWN])
+    if (more := len(report.obstacles) - _MOST_OBSTACLES_SHOWN) > 0:
+        lines.append(f"report.obstacles has {more} more.")
     return "\n".join(lines)
 
 
 def format_html(report: Report) -> str:
-    def section(rows: list[_Row], tag: str) -> str:
+    def section(rows: list[Row], tag: str) -> str:
         def cell(k: int, text: str) -> str:
             side = "left" if k < _TEXT_COLUMNS else "right"
             return f'<{tag} style="text-align:{side}">{html.escape(text)}</{tag}>'
 
         return "".join(f"<tr>{''.join(map(cell, range(len(r)), r))}</tr>" for r in rows)
 
-    body, totals = _rows(report)
+    body, totals = layer_rows(report)
     return (
-        f"<table><thead>{section([_HEADER], 'th')}</thead><tbody>{section(body, 'td')}</tbody>"
+        f"<table><thead>{section([HEADER], 'th')}</thead><tbody>{section(body, 'td')}</tbody>"
         f"<tfoot>{section(totals, 'th')}</tfoot></table>"
-        f"<p>{html.escape(' '.join(_notes(report)))}</p>"
+        f"<p>{html.escape(' '.join(notes(report)))}</p>"
     )

@@ -1,0 +1,1 @@
+"""Reports drawn as HTML, with no script and nothing to fetch."""
