@@ -9,7 +9,7 @@ from benchmarks.contender import LOSS, Arrays
 
 # Float32 rounding flips a few ReLUs and pooling winners, which moves a CNN's gradients the most.
 TOLERANCE = 2e-3
-ERROR_RATIO = 4  # the most that a contender may err against float64, in errors of the reference
+ERROR_RATIO = 4  # the most that a contender may err against a wider type, in the reference's errors
 # A gradient that is zero but for rounding (an attention key's bias) is judged against this share
 # of the norm of all gradients.
 SMALLEST_SHARE = 1e-4
@@ -27,11 +27,12 @@ def errors(outputs: Arrays, reference: Arrays) -> dict[str, float]:
 
 
 def disagreement(
-    outputs: Arrays, reference: Arrays, in_float64: Callable[[], Arrays] | None = None
+    outputs: Arrays, reference: Arrays, in_wider_type: Callable[[], Arrays] | None = None
 ) -> str | None:
     """What is wrong with `outputs`, or None if nothing is.
 
-    On an ill-conditioned job the reference is itself far off. Then `in_float64` decides, if given.
+    In bfloat16, or on an ill-conditioned job, the reference is itself far off. Then
+    `in_wider_type` decides, if given.
     """
     if unmatched := sorted(outputs.keys() ^ reference.keys()):
         return f"only one side has a gradient for {', '.join(unmatched)}"
@@ -41,8 +42,8 @@ def disagreement(
         if not (np.isfinite(outputs[path]).all() and np.isfinite(array).all()):
             return f"{path} is not finite"
     apart = {path: error for path, error in errors(outputs, reference).items() if error > TOLERANCE}
-    if apart and in_float64:
-        exact = in_float64()
+    if apart and in_wider_type:
+        exact = in_wider_type()
         own, allowed = errors(outputs, exact), errors(reference, exact)
         apart = {path: apart[path] for path in apart if own[path] > ERROR_RATIO * allowed[path]}
     path = max(apart, key=apart.__getitem__, default="")

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 Arrays = dict[str, NDArray[Any]]
 
 REFERENCE = "jax"
-FLOAT64 = "jax-float64"  # Never timed; it settles a difference from the reference.
+# JAX in the next wider type. It is never timed, and settles a difference from the reference.
+WIDE = "jax-wide"
 TORCH_CONTENDERS = ("torch", "torch-compiled")
 PEERS = (REFERENCE, *TORCH_CONTENDERS)
 CONTENDERS = ("planner", "unpruned", *PEERS, "hand-tuned")
@@ -24,6 +25,7 @@ class Job:
     batch: int | None
     length: int | None
     folder: str  # Where a row's workers leave arrays for each other.
+    device: str = "cpu"
 
     @property
     def outputs_file(self) -> Path:
@@ -37,10 +39,17 @@ class Job:
     def weights_file(self) -> Path:
         return Path(self.folder, "trainable-weights.npz")
 
+    @property
+    def frozen_file(self) -> Path:
+        return Path(self.folder, "frozen-weights.npz")
+
 
 class Contender(Protocol):
     def prepare(self, budget: int | str | None) -> None:
         """Whatever comes before the first step and counts towards its time."""
+
+    def compile(self) -> None:
+        """Compile now what the first step would, and hold no memory for it. For a GPU only."""
 
     def step(self) -> Any:
         """Compute the loss and the gradients, and wait for them."""

@@ -18,6 +18,7 @@ from examples.layers import (
     dense,
     layer_norm,
     masked_softmax,
+    mlp,
     split_heads,
 )
 from examples.partitioned import partition
@@ -47,7 +48,7 @@ def first_token_block(
     value = split_heads(dense(weights["value"], x), config.heads)
     attended = dense(weights["output"], attention(query, key, value, mask[:, None, None, :]))
     y = layer_norm(params["attention_norm"], first + attended, config.epsilon)
-    return layer_norm(params["mlp_norm"], y + minilm.mlp(params["mlp"], y), config.epsilon)[:, 0]
+    return layer_norm(params["mlp_norm"], y + mlp(params["mlp"], y), config.epsilon)[:, 0]
 
 
 def encoder_step(

@@ -1,17 +1,21 @@
 """The contenders that run on JAX."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import rows
-from benchmarks.contender import FLOAT64, LOSS, REFERENCE, Arrays, Contender, Job, save_arrays
+from benchmarks.contender import LOSS, REFERENCE, WIDE, Arrays, Contender, Job, save_arrays
+from examples.layers import at_least_float32
 from examples.partitioned import PartitionedStep, leaves_by_path, temp_bytes
 
 
 def as_arrays(loss: jax.Array, gradients: dict[str, Any]) -> Arrays:
-    return {path: np.asarray(value) for path, value in (gradients | {LOSS: loss}).items()}
+    arrays = gradients | {LOSS: loss}
+    return {path: np.asarray(at_least_float32(value)) for path, value in arrays.items()}
 
 
 class Planned:
@@ -31,6 +35,9 @@ class Planned:
             memory_budget=budget,
             prune=self.prune,
         )
+
+    def compile(self) -> None:
+        self.plan.compiled  # noqa: B018 (it compiles on first use)
 
     def step(self) -> Any:
         return jax.block_until_ready(self.plan(self.row.params, *self.row.args))
@@ -59,6 +66,9 @@ class PlainJax:
     def prepare(self, budget: int | str | None) -> None:
         """Nothing: `jax.jit` compiles in the first step."""
 
+    def compile(self) -> None:
+        self.jitted.lower(*self.operands).compile()
+
     def step(self) -> Any:
         return jax.block_until_ready(self.jitted(*self.operands))
 
@@ -69,25 +79,50 @@ class PlainJax:
         return {"temp_bytes": temp_bytes(self.jitted, *self.operands)}
 
 
-def _widened(array: Any) -> Any:
-    return array.astype(np.float64) if array.dtype == np.float32 else array
+def _widened(tree: Any, narrow: Any, wide: Any) -> Any:
+    return jax.tree.map(lambda array: array.astype(wide) if array.dtype == narrow else array, tree)
+
+
+def _in_float64(row: rows.Row) -> PlainJax:
+    row = row.with_whole_leaves() if row.with_whole_leaves else row
+    jax.config.update("jax_enable_x64", True)
+    params, args = _widened((row.params, row.args), np.float32, np.float64)
+    step = PartitionedStep(row.loss, params, row.trainable)
+    return PlainJax(step.jitted, step.trainable, step.frozen, *args)
+
+
+def _in_float32(row: rows.Row) -> PlainJax:
+    """A few examples at a time, as the whole batch would not fit."""
+    params, args = _widened((row.params, row.args), jnp.bfloat16, np.float32)
+    step = PartitionedStep(row.loss, params, row.trainable)
+    count = math.gcd(len(args[0]), 8)
+
+    @jax.default_matmul_precision("highest")
+    def whole_batch(trainable: Any, frozen: Any, *args: Any) -> Any:
+        def share(piece: Any) -> Any:
+            weight = row.count_terms(*piece) / row.count_terms(*args)
+            return jax.tree.map(lambda x: weight * x, step.jitted(trainable, frozen, *piece))
+
+        shares = jax.lax.map(share, [arg.reshape(count, -1, *arg.shape[1:]) for arg in args])
+        return jax.tree.map(lambda x: x.sum(0), shares)
+
+    return PlainJax(jax.jit(whole_batch), step.trainable, step.frozen, *args)
 
 
 def load(job: Job) -> Contender:
     row = rows.build(job.row, batch=job.batch, length=job.length)
     jax.block_until_ready((row.params, row.args))
-    if job.contender == FLOAT64:
-        row = row.with_whole_leaves() if row.with_whole_leaves else row
-        jax.config.update("jax_enable_x64", True)
-        params, args = jax.tree.map(_widened, (row.params, row.args))
-        step = PartitionedStep(row.loss, params, row.trainable)
-        return PlainJax(step.jitted, step.trainable, step.frozen, *args)
+    is_for_gpu = rows.ROWS[job.row].device == "gpu"
+    if job.contender == WIDE:
+        return _in_float32(row) if is_for_gpu else _in_float64(row)
     if job.contender == REFERENCE:
         row = row.with_whole_leaves() if row.with_whole_leaves else row
         step = PartitionedStep(row.loss, row.params, row.trainable)
         # PyTorch's workers take their batch, and which weights train, from these files.
         save_arrays(job.batch_file, {str(index): arg for index, arg in enumerate(row.args)})
         save_arrays(job.weights_file, step.trainable)
+        if is_for_gpu:
+            save_arrays(job.frozen_file, step.frozen)
         return PlainJax(step.jitted, step.trainable, step.frozen, *row.args)
     if job.contender == "hand-tuned":
         assert row.hand_tuned is not None, f"{job.row} has no hand-tuned version"

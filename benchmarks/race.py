@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from benchmarks.agreement import disagreement
 from benchmarks.contender import (
     CONTENDERS,
-    FLOAT64,
     REFERENCE,
     TORCH_CONTENDERS,
+    WIDE,
     Arrays,
     Job,
     load_arrays,
@@ -29,6 +29,8 @@ class Settings:
     budget: int | str | None = None
     rounds: int = 5
     torch_python: str = sys.executable
+    device: str = "cpu"
+    rows_at_once: int = 1
 
 
 @dataclass
@@ -57,12 +59,18 @@ class Race:
         self.workers: dict[str, WorkerProcess] = {}
 
     def run(self) -> dict[str, Result]:
+        self.load_all()
+        self.for_each(self.results, self.prepare_and_step)
+        for _ in range(self.settings.rounds):
+            self.for_each(self.entered, self.take_turn)
+        return self.shown_results()
+
+    def load_all(self) -> None:
         # Loading is not timed, so it overlaps; PyTorch's needs the files that the reference writes.
         self.load([name for name in self.results if name not in TORCH_CONTENDERS])
         self.load([name for name in self.results if name in TORCH_CONTENDERS])
-        self.for_each(self.results, self.first_step)
-        for _ in range(self.settings.rounds):
-            self.for_each(self.entered, self.take_turn)
+
+    def shown_results(self) -> dict[str, Result]:
         shown = self.entered + [name for name in self.results if self.results[name].error]
         return {name: self.results[name] for name in shown}
 
@@ -81,8 +89,9 @@ class Race:
 
     def start(self, name: str) -> None:
         self.require_reference()
-        job = Job(self.row, name, self.settings.batch, self.settings.length, self.folder)
-        python = self.settings.torch_python if name in TORCH_CONTENDERS else sys.executable
+        settings = self.settings
+        job = Job(self.row, name, settings.batch, settings.length, self.folder, settings.device)
+        python = settings.torch_python if name in TORCH_CONTENDERS else sys.executable
         self.workers[name] = WorkerProcess(job, python)
         self.cleanup.callback(self.workers[name].close)
 
@@ -96,24 +105,34 @@ class Race:
             return reference // divisor
         return self.settings.budget
 
+    def prepare_and_step(self, name: str) -> None:
+        self.start_preparing(name)
+        self.workers[name].answer()
+        self.first_step(name)
+
+    def start_preparing(self, name: str) -> None:
+        self.require_reference()
+        self.workers[name].send("prepare", budget=self.budget() if name == "planner" else None)
+
     def first_step(self, name: str) -> None:
         self.require_reference()
         progress(f"{self.row}: first step of {name}")
         worker = self.workers[name]
-        answer = worker.ask("first_step", budget=self.budget() if name == "planner" else None)
+        answer = worker.ask("first_step")
         reference = load_arrays(self.workers[REFERENCE].job.outputs_file)
         if problem := disagreement(
-            load_arrays(worker.job.outputs_file), reference, self.in_float64
+            load_arrays(worker.job.outputs_file), reference, self.in_wider_type
         ):
             raise ContenderError(f"wrong result: {problem}")
         self.results[name] = Result(**answer)
 
-    def in_float64(self) -> Arrays:
-        job = replace(self.workers[REFERENCE].job, contender=FLOAT64)
+    def in_wider_type(self) -> Arrays:
+        job = replace(self.workers[REFERENCE].job, contender=WIDE)
         if not job.outputs_file.exists():
             with closing(WorkerProcess(job, sys.executable)) as worker:
                 worker.answer()
-                worker.ask("first_step", budget=None)
+                worker.ask("prepare", budget=None)
+                worker.ask("first_step")
         return load_arrays(job.outputs_file)
 
     def take_turn(self, name: str) -> None:

@@ -74,7 +74,8 @@ def ratios(results: dict[str, RowResults]) -> str:
         # A mean that left out a failed row would flatter, so there is none.
         columns = zip(*(values[row] for row in counted), strict=True)
         means = [geometric_mean(column) if all(column) else None for column in columns]
-        total = sum(spec.in_mean for spec in ROWS.values())
+        device = ROWS[counted[0]].device
+        total = sum(spec.in_mean and spec.device == device for spec in ROWS.values())
         lines.append([f"**geometric mean, {len(counted)} of {total} rows**", *map(ratio, means)])
     lines += [[row, *map(ratio, values[row])] for row in values if row not in counted]
     return table(["planner on", *RATIOS], lines)

@@ -23,20 +23,27 @@ class Commands:
         self.contender: Contender
         # Only one of the two frameworks need be installed for this Python.
         if self.job.contender in TORCH_CONTENDERS:
-            from benchmarks.pytorch.contender import Torch
+            from benchmarks.pytorch.contender import load
 
-            self.contender = Torch(self.job)
+            self.contender = load(self.job)
         else:
             from benchmarks import jax_contenders
 
             self.contender = jax_contenders.load(self.job)
         return {}
 
-    def first_step(self, budget: int | str | None) -> dict[str, Any]:
+    def prepare(self, budget: int | str | None) -> dict[str, Any]:
         start = time.perf_counter()
         self.contender.prepare(budget)
+        if self.job.device == "gpu":
+            self.contender.compile()
+        self.preparing_seconds = time.perf_counter() - start
+        return {}
+
+    def first_step(self) -> dict[str, Any]:
+        start = time.perf_counter()
         result = self.contender.step()
-        seconds = time.perf_counter() - start
+        seconds = time.perf_counter() - start + self.preparing_seconds
         save_arrays(self.job.outputs_file, self.contender.outputs(result))
         costs = self.contender.costs()
         del result

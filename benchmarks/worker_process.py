@@ -24,7 +24,10 @@ class WorkerProcess:
     def __init__(self, job: Job, python: str) -> None:
         self.job = job
         environment = os.environ | {
-            "JAX_PLATFORMS": "cpu",  # Where PyTorch's side runs.
+            "JAX_PLATFORMS": "cuda" if job.device == "gpu" else "cpu",
+            # Workers share a GPU, and plain JAX may need nearly all of it for its turn.
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95",
             # A first step must not find an earlier run's compiled code.
             "JAX_ENABLE_COMPILATION_CACHE": "false",
             "TORCHINDUCTOR_CACHE_DIR": str(Path(job.folder, "inductor")),

@@ -17,6 +17,7 @@ from examples.layers import (
     layer_norm,
     load_dense,
     load_norm,
+    mlp,
     split_heads,
     to_device,
 )
@@ -40,10 +41,6 @@ def self_attention(params: Params, config: Config, x: jax.Array, mask: jax.Array
     key = split_heads(dense(params["key"], x), config.heads)
     value = split_heads(dense(params["value"], x), config.heads)
     return dense(params["output"], attention(query, key, value, mask[:, None, None, :]))
-
-
-def mlp(params: Params, x: jax.Array) -> jax.Array:
-    return dense(params["down"], jax.nn.gelu(dense(params["up"], x), approximate=False))
 
 
 def block(params: Params, config: Config, x: jax.Array, mask: jax.Array) -> jax.Array:

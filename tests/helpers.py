@@ -32,8 +32,9 @@ class ForcingTarget(Target):
         return float(zlib.crc32(f"{self.seed} {seconds} {peak_bytes}".encode()))
 
 
-def forcing(seed=None, **fields):
-    """A context in which plans are made for a `ForcingTarget`."""
+def forcing(seed=None, like=None, **fields):
+    """A context in which plans are made for a `ForcingTarget`: a CPU, or one `like` another."""
+    fields = (vars(like) | {"free_bytes": 0} if like else {}) | fields
     return mock.patch("planner.api.target_for", lambda *_: ForcingTarget(seed=seed, **fields))
 
 

@@ -1,6 +1,8 @@
 """The benchmark measures what it says, and reports what goes wrong."""
 
 import shutil
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import jax
@@ -9,11 +11,14 @@ import pytest
 
 from benchmarks import overhead, report, rows
 from benchmarks.__main__ import main
-from benchmarks.agreement import disagreement
-from benchmarks.contender import LOSS, Job
+from benchmarks.agreement import disagreement, errors
+from benchmarks.contender import LOSS, WIDE, Job
+from benchmarks.gpu_race import race_on_gpu
 from benchmarks.jax_contenders import load
 from benchmarks.labels import IGNORED
+from benchmarks.models import resnet, untrained, vit
 from benchmarks.race import Result, Settings, race
+from benchmarks.rows import language, vision
 from examples import docstrings, finetune_minilm
 from examples.partitioned import partition
 
@@ -86,7 +91,13 @@ def test_a_failed_peer_leaves_no_mean_over_the_fastest():
 
 @pytest.mark.parametrize(
     "arguments",
-    [["encoder"], ["--contenders", "jaxx"], ["--batch", "0"], ["--torch-python", "no-such-python"]],
+    [
+        ["encoder"],
+        ["--contenders", "jaxx"],
+        ["--batch", "0"],
+        ["--torch-python", "no-such-python"],
+        ["guard-mlp", "vit-top"],
+    ],
 )
 def test_a_bad_argument_is_named(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -158,3 +169,44 @@ def test_overhead_reports_each_depth_and_call(capsys):
     printed = capsys.readouterr().out
     for line in ("1", "plan", "planner.value_and_grad"):
         assert float(cells(printed, line)[0]) > 0
+
+
+SMALL_LLAMA = partial(untrained.llama, False, depth=1, width=256, vocabulary=64)
+SMALL_GPU_ROWS = {
+    "llama-plain": partial(language.lora, padded=True, load=SMALL_LLAMA),
+    "vit-top": partial(
+        vision.large_classifier,
+        logits=vit.logits,
+        make=partial(untrained.vit_base, depth=2, width=128, side=32),
+        trainable=["blocks/1/mlp", "head"],
+    ),
+    "resnet50-bias": partial(
+        vision.large_classifier,
+        logits=resnet.logits,
+        make=partial(untrained.resnet50, depths=(2, 1), width=8),
+        trainable=["*/bias"],
+    ),
+}
+
+
+@needs_torch
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", SMALL_GPU_ROWS)
+def test_gpu_rows_are_the_same_job_in_pytorch_and_in_float32(name, tmp_path, monkeypatch):
+    from benchmarks.pytorch import contender as pytorch
+
+    small = replace(rows.ROWS[name], make=SMALL_GPU_ROWS[name], batch=4, size=32)
+    monkeypatch.setitem(rows.ROWS, name, small)
+    job = Job(name, "jax", None, None, str(tmp_path))
+    contenders = [load(job), pytorch.load(replace(job, contender="torch"))]
+    contenders.append(load(replace(job, contender=WIDE)))
+    narrow, peer, wide = (each.outputs(each.step()) for each in contenders)
+    assert max(errors(narrow, wide).values()) < 0.15
+    assert disagreement(peer, narrow, lambda: wide) is None
+
+
+def test_a_gpu_race_checks_and_times_each_contender():
+    settings = Settings(["planner", "jax"], rounds=1)
+    (results,) = race_on_gpu(["guard-mlp"], settings).values()
+    assert list(results) == ["planner", "jax"]
+    assert all(result.step_seconds > 0 for result in results.values())

@@ -13,6 +13,7 @@ import pytest
 
 import planner
 from planner.switches import PASS_NAMES
+from planner.target import GPU
 from tests.helpers import assert_matches, by_path, fired_passes, forcing, reference, switches
 from tests.programs import Program, programs
 
@@ -39,6 +40,7 @@ def settings_for(program, fired):
     yield "pruning off", False, switches(), switches()
     yield "least memory", None, forcing(), switches()
     yield "arbitrary choices", None, forcing(program.seed), switches()
+    yield "for a GPU", None, forcing(program.seed if program.seed % 2 else None, GPU), switches()
     if candidates := sorted(fired.intersection(REWRITES)):
         name = candidates[program.seed % len(candidates)]
         others = ",".join(other for other in REWRITES if other != name)

@@ -1,4 +1,4 @@
-"""ResNet-18 on channels-last images, with batch norm in inference mode."""
+"""ResNets on channels-last images, with batch norm in inference mode."""
 
 import jax
 from jax import lax
@@ -35,20 +35,23 @@ def max_pool(x: jax.Array) -> jax.Array:
     return y
 
 
-def block(params: Params, x: jax.Array) -> jax.Array:
-    downsamples = "shortcut" in params
-    y = jax.nn.relu(conv_norm(params["first"], x, stride=2 if downsamples else 1))
-    shortcut = conv_norm(params["shortcut"], x, stride=2) if downsamples else x
-    return jax.nn.relu(conv_norm(params["second"], y) + shortcut)
+def block(params: Params, x: jax.Array, stride: int) -> jax.Array:
+    """Two convolutions, or the three of a bottleneck, whose second has the stride."""
+    is_bottleneck = "third" in params
+    y = jax.nn.relu(conv_norm(params["first"], x, 1 if is_bottleneck else stride))
+    if is_bottleneck:
+        y = jax.nn.relu(conv_norm(params["second"], y, stride))
+    shortcut = conv_norm(params["shortcut"], x, stride) if "shortcut" in params else x
+    return jax.nn.relu(conv_norm(params["third" if is_bottleneck else "second"], y) + shortcut)
 
 
 def features(params: Params, images: jax.Array) -> list[jax.Array]:
     """The output of each stage."""
     x = max_pool(jax.nn.relu(conv_norm(params["stem"], images, stride=2)))
     outputs = []
-    for stage in params["stages"]:
-        for block_params in stage:
-            x = block(block_params, x)
+    for depth, stage in enumerate(params["stages"]):
+        for position, block_params in enumerate(stage):
+            x = block(block_params, x, stride=2 if depth and not position else 1)
         outputs.append(x)
     return outputs
 
@@ -58,6 +61,7 @@ def logits(params: Params, images: jax.Array) -> jax.Array:
 
 
 def load() -> Params:
+    """The pretrained ResNet-18."""
     checkpoint = hub.load_checkpoint(hub.RESNET18)
 
     def load_conv_norm(conv: str, norm: str) -> Params:

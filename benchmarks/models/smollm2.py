@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from examples import hub
-from examples.layers import Params, attention, split_heads, to_device
+from examples.layers import Params, at_least_float32, attention, split_heads, to_device
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Config:
     key_value_heads: int
     rope_theta: float
     epsilon: float
+    uses_cudnn: bool = False  # for attention, which then needs any padding to be on the right
 
 
 def linear(params: Params, x: jax.Array) -> jax.Array:
@@ -25,8 +26,9 @@ def linear(params: Params, x: jax.Array) -> jax.Array:
 
 
 def rms_norm(params: Params, x: jax.Array, epsilon: float) -> jax.Array:
-    mean_square = jnp.square(x).mean(axis=-1, keepdims=True)
-    y: jax.Array = x * jax.lax.rsqrt(mean_square + epsilon) * params["scale"]
+    wide = at_least_float32(x)
+    mean_square = jnp.square(wide).mean(axis=-1, keepdims=True)
+    y: jax.Array = (wide * jax.lax.rsqrt(mean_square + epsilon)).astype(x.dtype) * params["scale"]
     return y
 
 
@@ -35,7 +37,7 @@ def rotate(x: jax.Array, theta: float) -> jax.Array:
     _, length, _, features = x.shape
     frequencies = theta ** (-jnp.arange(0, features, 2) / features)
     angles = jnp.arange(length)[:, None, None] * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -51,6 +53,11 @@ def project_heads(
 
 def self_attention(params: Params, config: Config, x: jax.Array, visible: jax.Array) -> jax.Array:
     query, key, value = project_heads(params, config, x)
+    if config.uses_cudnn and x.dtype == jnp.bfloat16:  # It has no float32 kernel.
+        mixed = jax.nn.dot_product_attention(
+            query, key, value, is_causal=True, implementation="cudnn"
+        )
+        return linear(params["output"], mixed.reshape(x.shape))
     group = config.heads // config.key_value_heads
     key, value = jnp.repeat(key, group, axis=2), jnp.repeat(value, group, axis=2)
     return linear(params["output"], attention(query, key, value, visible))

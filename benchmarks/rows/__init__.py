@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from benchmarks.models import resnet, untrained, vit
 from benchmarks.rows import encoder, language, vision
 from benchmarks.rows.row import Row
 
@@ -21,10 +22,20 @@ class RowSpec:
     has_hand_tuned: bool = False
     # The planner's memory budget is partitioned JAX's working memory over this.
     budget_divisor: int | None = None
+    # The kind of device that it is sized for. A GPU's rows have random weights in bfloat16.
+    device: str = "cpu"
 
 
 _fixed_size = partial(RowSpec, is_sequence=False)
 _LAST_STAGE = ["stages/3", "head", "!*/mean", "!*/variance"]
+_gpu_images = partial(_fixed_size, batch=256, size=224, device="gpu")
+_resnet50 = partial(vision.large_classifier, logits=resnet.logits, make=untrained.resnet50)
+_vit = partial(vision.large_classifier, logits=vit.logits, make=untrained.vit_base)
+
+
+def _llama(*, uses_cudnn: bool) -> Callable[[int, int], Row]:
+    return partial(language.lora, padded=True, load=partial(untrained.llama, uses_cudnn))
+
 
 ROWS = {
     "encoder-top": RowSpec(partial(encoder.top_blocks, padded=True), 32, 128, has_hand_tuned=True),
@@ -54,6 +65,12 @@ ROWS = {
     ),
     "guard-depthwise": _fixed_size(vision.separable_classifier, 32, 64, in_mean=False),
     "guard-mlp": _fixed_size(vision.mlp_classifier, 32, 16, in_mean=False),
+    "llama-cudnn": RowSpec(_llama(uses_cudnn=True), 8, 2048, device="gpu"),
+    # With attention written out, plain JAX has no room for eight examples in 80 GB.
+    "llama-plain": RowSpec(_llama(uses_cudnn=False), 4, 2048, device="gpu"),
+    "vit-top": _gpu_images(partial(_vit, trainable=["blocks/10", "blocks/11", "norm", "head"])),
+    "resnet50-stage": _gpu_images(partial(_resnet50, trainable=_LAST_STAGE)),
+    "resnet50-bias": _gpu_images(partial(_resnet50, trainable=["*/bias"])),
 }
 
 

@@ -1,5 +1,6 @@
-"""Next-token prediction on SmolLM2-135M and DistilGPT2. Labels arrive already shifted."""
+"""Next-token prediction on Llama-style decoders and DistilGPT2. Labels arrive already shifted."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -25,9 +26,10 @@ ANSWER_SHARE = 0.42
 
 def add_lora(rng: np.random.Generator, projection: Params) -> None:
     inputs, outputs = projection["kernel"].shape
-    projection["lora_a"] = random_weights(rng, (inputs, LORA_RANK), inputs**-0.5)
+    dtype = projection["kernel"].dtype
+    projection["lora_a"] = random_weights(rng, (inputs, LORA_RANK), inputs**-0.5).astype(dtype)
     # As after some training: a B of zeros would make A's gradient zero, and its check empty.
-    projection["lora_b"] = random_weights(rng, (LORA_RANK, outputs), 0.01)
+    projection["lora_b"] = random_weights(rng, (LORA_RANK, outputs), 0.01).astype(dtype)
 
 
 def random_text(
@@ -41,9 +43,15 @@ def inputs_and_labels(text: NDArray[np.int64]) -> tuple[jax.Array, jax.Array]:
     return jnp.asarray(text[:, :-1]), jnp.asarray(text[:, 1:])
 
 
-def lora(batch: int, length: int, *, padded: bool) -> Row:
+def lora(
+    batch: int,
+    length: int,
+    *,
+    padded: bool,
+    load: Callable[[], tuple[Params, smollm2.Config]] = smollm2.load,
+) -> Row:
     rng = np.random.default_rng(0)
-    params, config = smollm2.load()
+    params, config = load()
     for block in params["blocks"]:
         add_lora(rng, block["attention"]["query"])
         add_lora(rng, block["attention"]["value"])
@@ -63,7 +71,12 @@ def lora(batch: int, length: int, *, padded: bool) -> Row:
         return (losses * labelled).sum() / labelled.sum()
 
     tuned = partial(hand_tuned.lora_step, config, ADAPTERS)
-    return Row(loss, params, (tokens, jnp.asarray(mask), labels), ADAPTERS, hand_tuned=tuned)
+    args = tokens, jnp.asarray(mask), labels
+    return Row(loss, params, args, ADAPTERS, hand_tuned=tuned, count_terms=count_labels)
+
+
+def count_labels(tokens: jax.Array, mask: jax.Array, labels: jax.Array) -> jax.Array:
+    return (labels != IGNORED).sum()
 
 
 def gpt2_loss(

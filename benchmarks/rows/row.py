@@ -25,3 +25,5 @@ class Row:
     # those parts cut out into leaves of their own, under the same paths.
     with_whole_leaves: "Callable[[], Row] | None" = None
     hand_tuned: Step | None = None
+    # How many terms the loss of some examples is the mean of.
+    count_terms: Callable[..., Any] = lambda first, *rest: len(first)

@@ -1,4 +1,4 @@
-"""Jobs on ResNet-18, as a classifier and as a perceptual loss, and on the small models."""
+"""Image classifiers, and a generator that trains through ResNet-18 as a perceptual loss."""
 
 from collections.abc import Callable
 
@@ -32,6 +32,18 @@ def classifier(
 def resnet_classifier(batch: int, side: int, *, trainable: list[str]) -> Row:
     rng = np.random.default_rng(0)
     return classifier(rng, resnet.logits, resnet.load(), random_images(rng, batch, side), trainable)
+
+
+def large_classifier(
+    batch: int,
+    side: int,
+    *,
+    logits: Callable[[Params, jax.Array], jax.Array],
+    make: Callable[[], Params],
+    trainable: list[str],
+) -> Row:
+    images = jax.random.normal(jax.random.key(1), (batch, side, side, 3), jnp.bfloat16)
+    return classifier(np.random.default_rng(0), logits, make(), images, trainable)
 
 
 def separable_classifier(batch: int, side: int) -> Row:
