@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.sharding.hosts import to_host
+
 Description = dict[str, Any]
 
 # Any other type is stored as its bytes.
@@ -39,7 +41,7 @@ def bits_to_key(array: Any, kind: str | None) -> Any:
 
 
 def on_host(array: Any) -> NDArray[Any]:
-    host = np.asarray(key_to_bits(array))
+    host = to_host(key_to_bits(array))
     return np.asarray(
         host, host.dtype.newbyteorder("=") if host.dtype.byteorder == ">" else None, "C"
     )

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from planner.errors import PlanError
+from planner.sharding.hosts import to_devices
+from planner.sharding.placement import Axes
+from planner.training.homes import home_beside
 from planner.trees import leaf_paths
 
 
@@ -40,13 +43,9 @@ def without_weak_type(array: Any) -> Any:
     return jnp.asarray(array, array.dtype) if jax.typeof(array).weak_type else array
 
 
-def placed_like(values: Any, leaf: jax.Array) -> jax.Array:
+def placed_like(values: Any, leaf: jax.Array, split_over: Axes = ()) -> Any:
     """Host values on the devices of the leaf that they belong to."""
-    sharding = leaf.sharding if leaf.committed else None
-    if isinstance(sharding, jax.NamedSharding) and values.shape != leaf.shape:
-        sharding = jax.NamedSharding(sharding.mesh, jax.P())
-    placed: jax.Array = jax.device_put(values, sharding)
-    return placed
+    return to_devices(values, home_beside(leaf, values.shape, split_over))
 
 
 def bare_shape(array: Any) -> jax.ShapeDtypeStruct:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from planner.errors import PlanError
 from planner.files.tensors import is_key
+from planner.sharding.hosts import to_host
 from planner.trees import leaf_paths
 
 Batch = tuple[Any, ...]
@@ -55,7 +56,7 @@ class Examples:
                 f"and at least one, but {found or 'there are none'}. Close over what is not "
                 "for each example, or give a list of batches."
             )
-        self.arrays = [leaf if is_key(leaf) else np.asarray(leaf) for leaf in leaves]
+        self.arrays = [leaf if is_key(leaf) else to_host(leaf) for leaf in leaves]
         self.count, self.batch_size, self._seed = counts[0][0], batch_size, seed
         self.length: int | None = -(-self.count // batch_size)
         stride, checksum = -(-self.count // _EXAMPLES_IN_IDENTITY), 0

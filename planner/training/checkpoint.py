@@ -1,7 +1,7 @@
 """A trainer's checkpoint: what has changed, and a fingerprint of what has not."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,8 @@ from planner.files import archive
 from planner.files.names import key_difference, some_names
 from planner.files.trees import decode_index, encode_index
 from planner.parts import part_of
+from planner.sharding.hosts import from_each_device, spans_processes, to_host
+from planner.sharding.placement import Axes
 from planner.training.arrays import placed_like
 from planner.training.base import Base
 from planner.training.batches import Position
@@ -47,7 +49,7 @@ def write_checkpoint(
             {
                 "part": encode_index(record.region),
                 "values": arrays.add(
-                    f"params/{paths[k]}", part_of(np.asarray(leaf), record.region)
+                    f"params/{paths[k]}", part_of(to_host(leaf), record.region)
                 ),
                 "moments": add_all(f"moments/{paths[k]}", record.moments),
                 "cohorts": record.labels.tolist(),
@@ -78,8 +80,29 @@ def write_checkpoint(
         },
         "carried": {name: arrays.add(name, array) for name, array in _carried(now).items()},
     }
-    archive.write(folder, CHECKPOINT, contents, arrays)
+    _write_once(now, lambda: archive.write(folder, CHECKPOINT, contents, arrays))
     base.keep_from_now()
+
+
+def _write_once(now: Snapshot, write: Callable[[], None]) -> None:
+    """Of the processes that share a trainer the first writes, and the others wait for it."""
+    mesh = next((leaf.sharding.mesh for leaf in now.leaves if spans_processes(leaf)), None)
+    if mesh is None:
+        return write()
+    writer, has_failed = mesh.devices.flat[0].process_index, True
+    from_each_device(mesh, 0)  # None is still reading the checkpoint that this one replaces.
+    try:
+        if jax.process_index() == writer:
+            write()
+        has_failed = False
+    finally:
+        failures = from_each_device(mesh, has_failed)
+    if failures.any():
+        raise PlanError(
+            f"trainer.save failed in process {writer}, which writes for all; its error says why. "
+            "An earlier save is still whole."
+        )
+    return None
 
 
 def read_checkpoint(
@@ -134,7 +157,7 @@ class _Reader:
             if self._base.fingerprint(k, start, regions, self._now) != entry["fingerprint"]:
                 different.append(path)
             elif layers or start is not leaf:
-                leaves[k] = placed_like(overlay(np.array(start), layers), leaf)
+                leaves[k] = placed_like(overlay(np.array(to_host(start)), layers), leaf)
         if different:
             raise PlanError(
                 f"{self._saved.path} was trained on a different base: the frozen values of "
@@ -156,7 +179,7 @@ class _Reader:
     def _optimizer_state(self, optimizer: Optimizer, selection: Parts) -> OptimizerState:
         saved = self._contents["optimizer"]
         records = {
-            k: tuple(self._record(path, record) for record in trained)
+            k: tuple(self._record(path, record, optimizer.split_over) for record in trained)
             for path, k in self._positions.items()
             if (trained := self._contents["params"][path]["trained"])
         }
@@ -173,12 +196,13 @@ class _Reader:
         clocks = [self._scalars(clock) for clock in saved["cohorts"]]
         return OptimizerState(records, clocks, self._scalars(saved["run"]))
 
-    def _record(self, path: str, entry: Mapping[str, Any]) -> Record:
-        moments = {name: self._beside(path, stored) for name, stored in entry["moments"].items()}
+    def _record(self, path: str, entry: Mapping[str, Any], split_over: Axes) -> Record:
+        moments = {name: self._beside(path, stored, split_over) for name, stored in entry["moments"].items()}
         return Record(decode_index(entry["part"]), moments, np.array(entry["cohorts"], int))
 
-    def _beside(self, path: str, stored: str) -> Any:
-        return placed_like(self._saved.arrays[stored], self._now.leaves[self._positions[path]])
+    def _beside(self, path: str, stored: str, split_over: Axes = ()) -> Any:
+        leaf = self._now.leaves[self._positions[path]]
+        return placed_like(self._saved.arrays[stored], leaf, split_over)
 
     def _scalars(self, names: Mapping[str, str]) -> dict[str, Any]:
         return {name: jax.device_put(self._saved.arrays[stored]) for name, stored in names.items()}

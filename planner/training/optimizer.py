@@ -1,5 +1,6 @@
 """An Optax transformation, applied to the trained parts alone."""
 
+import functools
 import math
 import re
 import traceback
@@ -13,8 +14,10 @@ from numpy.typing import NDArray
 
 from planner.errors import PlanError
 from planner.parts import part_of, with_part
+from planner.sharding.placement import Axes
 from planner.training.arrays import bare_shape, master_dtype
 from planner.training.cohorts import Cohorts, EntangledError, Tracked
+from planner.training.homes import home_beside, mesh_of, with_homes
 from planner.training.regions import Parts, region_shape
 from planner.training.state_layout import Scope, Slot, find_slots, stage_names
 
@@ -39,13 +42,15 @@ class Trained(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, transformation: Any, params: Any) -> None:
+    """On a mesh, the state and the update of a large weight are split over `split_over`."""
+
+    def __init__(self, transformation: Any, params: Any, split_over: Axes = ()) -> None:
         if not all(callable(getattr(transformation, name, None)) for name in ("init", "update")):
             raise PlanError(
                 f"optimizer must be an Optax transformation, such as optax.adam(1e-3), not "
                 f"{getattr(transformation, '__name__', type(transformation).__name__)!r}."
             )
-        self.transformation = transformation
+        self.transformation, self.split_over = transformation, split_over
         keyed, self.structure = jax.tree.flatten_with_path(params)
         self.keys = [keys for keys, _ in keyed]
         self.types = [bare_shape(leaf) for _, leaf in keyed]
@@ -62,6 +67,7 @@ class Rule:
 
     def __init__(self, optimizer: Optimizer, parts: Parts) -> None:
         self._optimizer, self.regions = optimizer, dict(parts)
+        self.split_over = optimizer.split_over
         self._part_types = {
             k: jax.ShapeDtypeStruct(
                 region_shape(region, optimizer.types[k].shape),
@@ -77,7 +83,33 @@ class Rule:
         self.slots = find_slots(state, {optimizer.keys[k]: k for k in self.regions})
         self.slot_types, self._state_tree = jax.tree.flatten(state)
         # Zeros read no input, and only inputs that are kept tell `jit` which devices to use.
-        self.initial = jax.jit(self._initial, static_argnums=1, keep_unused=True)
+        self._jitted_initial = jax.jit(self._initial, static_argnums=1, keep_unused=True)
+
+    def initial(self, leaves: Mapping[int, Any], fresh: tuple[int, ...]) -> Trained:
+        """A new state, with moments for the `fresh` leaves only. None is ever whole on a device."""
+        types = self._sort(self.slot_types, self._part_types, fresh)
+        if (homes := self.homes(types, leaves)) is None:
+            return self._jitted_initial(leaves, fresh)  # type: ignore[no-any-return]
+        initial = with_homes(functools.partial(self._initial, fresh=fresh), homes)
+        return jax.jit(initial, keep_unused=True)(leaves)  # type: ignore[no-any-return]
+
+    def homes(self, trained: Trained, leaves: Mapping[int, Any]) -> Trained | None:
+        """A sharding for each array of `trained`, or None unless `leaves` lie on one mesh."""
+        mesh, *others = {mesh_of(leaf) for leaf in leaves.values()}
+        if mesh is None or others:
+            return None
+        moments = {
+            k: {name: self._home(leaves[k], moment) for name, moment in named.items()}
+            for k, named in trained.moments.items()
+        }
+        clocks, run = jax.tree.map(lambda _: jax.NamedSharding(mesh, jax.P()), trained[2:])
+        return Trained({k: leaves[k].sharding for k in trained.leaves}, moments, clocks, run)
+
+    def gradient_homes(self, leaves: Mapping[int, Any]) -> dict[int, Any]:
+        return {k: self._home(leaves[k], part) for k, part in self._part_types.items()}
+
+    def _home(self, leaf: Any, array: Any) -> Any:
+        return home_beside(leaf, array.shape, self.split_over)
 
     def names(self, scope: Scope) -> list[str]:
         return [slot.name for slot in self.slots if slot.scope is scope]
@@ -167,7 +199,6 @@ class Rule:
         return updates, [[value.seen_by(c) for value in state] for c in range(len(old.clocks))]
 
     def _initial(self, leaves: Mapping[int, Any], fresh: tuple[int, ...]) -> Trained:
-        """A new state, with moments for the `fresh` leaves only."""
         weights = {
             k: part_of(leaves[k], region).astype(self._part_types[k].dtype)
             for k, region in self.regions.items()

@@ -1,15 +1,17 @@
 """The optimizer's state for everything that has ever trained, frozen since or not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from ir.graph import Shape
 from planner.parts import part_of
+from planner.sharding.placement import Axes
 from planner.training.arrays import placed_like
 from planner.training.optimizer import Named, Optimizer, Rule, Trained
 from planner.training.regions import Parts, Region, compact, gather, overlay, region_shape
@@ -113,6 +115,15 @@ class OptimizerState:
             clocks[cohort] = clocks[cohort] | clock
         return replace(self, records=records, clocks=clocks, run=self.run | trained.run)
 
+    def mapped(self, function: Callable[[Any], Any]) -> "OptimizerState":
+        """With `function` applied to each of its arrays."""
+        records = {
+            k: tuple(replace(each, moments=jax.tree.map(function, each.moments)) for each in held)
+            for k, held in self.records.items()
+        }
+        clocks, run = jax.tree.map(function, (list(self.clocks), self.run))
+        return replace(self, records=records, clocks=clocks, run=run)
+
     def as_tree(self, paths: Sequence[str]) -> Named:
         """Its arrays, in containers of the caller's own."""
         return {
@@ -148,7 +159,7 @@ def _with_record(
                 f"keeps state for {path!r} that is not one value for each element, so it cannot "
                 "follow a change of the leaf's trained part. Keep the part, or use Adam or SGD."
             )
-        new = _merged(layers, new.region, leaf)
+        new = _merged(layers, new.region, leaf, rule.split_over)
     holders = _holders([*records, new], leaf.shape)
     return (*(record for number, record in enumerate(records) if number in holders), new)
 
@@ -161,11 +172,12 @@ def _is_by_element(records: Sequence[Record], shape: Shape) -> bool:
     )
 
 
-def _merged(layers: Sequence[Record], region: Region, leaf: Any) -> Record:
+def _merged(layers: Sequence[Record], region: Region, leaf: Any, split_over: Axes) -> Record:
     moments = {
         name: placed_like(
             gather([(layer.region, layer.moments[name]) for layer in layers], region, leaf.shape),
             leaf,
+            split_over,
         )
         for name in layers[0].moments
     }

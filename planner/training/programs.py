@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.training.arrays import master_dtype
+from planner.training.homes import with_homes
 from planner.training.objective import Job, Outcome
 from planner.training.optimizer import Rule, Trained
 
@@ -28,17 +29,33 @@ class Layout:
     labels: Mapping[int, NDArray[Any]]
     owned_tree: Any
     shared_tree: Any
+    homes: Trained | None  # on a mesh, the sharding of each array
+    gradient_homes: Mapping[int, Any] | None
 
     @classmethod
     def of(
         cls, rule: Rule, labels: Mapping[int, NDArray[Any]], trained: Trained, carried: Any
     ) -> "Layout":
-        return cls(rule, labels, *map(jax.tree.structure, _halves(trained, carried)))
+        owned, shared = map(jax.tree.structure, _halves(trained, carried))
+        homes = rule.homes(trained, trained.leaves)
+        gradient_homes = None if homes is None else rule.gradient_homes(trained.leaves)
+        return cls(rule, labels, owned, shared, homes, gradient_homes)
 
     @functools.cached_property
     def identity(self) -> Hashable:
         labels = tuple((array.shape, array.tobytes()) for array in self.labels.values())
-        return self.rule, labels, self.owned_tree, self.shared_tree
+        homes = tuple(jax.tree.leaves(self.homes))
+        return self.rule, labels, self.owned_tree, self.shared_tree, homes
+
+    def split(self, grads: dict[int, Any]) -> Any:
+        """The gradients laid out as the moments are, so that each device updates its own piece."""
+        return with_homes(lambda same: same, self.gradient_homes)(grads)
+
+    def apply(self, old: Trained, grads: dict[int, Any], go: Any) -> Any:
+        def update(old: Trained, grads: dict[int, Any], go: Any) -> Trained:
+            return self.rule.apply(old, grads, self.labels, go)
+
+        return with_homes(update, self.homes)(old, grads, go)
 
     def pack(self, trained: Trained, carried: Any) -> list[list[Any]]:
         return list(map(jax.tree.leaves, _halves(trained, carried)))
@@ -79,8 +96,9 @@ class Programs:
             outcome = job.run(
                 list(rest), self._structure.unflatten(leaves), state, key, draws, args
             )
+            outcome = outcome._replace(grads=layout.split(outcome.grads))
             go = _is_all_finite(outcome) if self._check_finite else True
-            new = layout.rule.apply(old, outcome.grads, layout.labels, go)
+            new = layout.apply(old, outcome.grads, go)
             state = jax.tree.map(functools.partial(_new_state_if, go), outcome.state, state)
             carried = state, None if draws is None else draws + go
             loss = jnp.where(go, outcome.loss, jnp.nan)
@@ -97,7 +115,7 @@ class Programs:
 
         def update(owned: list[Any], shared: list[Any], grads: dict[int, Any], _: Any) -> Any:
             old, carried = layout.unpack(owned, shared)
-            return *layout.pack(layout.rule.apply(old, grads, layout.labels, True), carried), None
+            return *layout.pack(layout.apply(old, layout.split(grads), True), carried), None
 
         return self._jit(update, layout.identity, donate=True)
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ir.graph import Shape
 from planner.parts import Index, part_of
+from planner.sharding.hosts import to_host
 
 # A part of a leaf, or None for all of it.
 Region = Index | None
@@ -22,13 +23,13 @@ def region_shape(region: Region, shape: Shape) -> Shape:
 def overlay(whole: NDArray[Any], layers: Sequence[tuple[Region, Any]]) -> NDArray[Any]:
     """Writes each region's values into `whole`, later ones on top."""
     for region, values in layers:
-        whole[... if region is None else tuple(region)] = np.asarray(values)
+        whole[... if region is None else tuple(region)] = to_host(values)
     return whole
 
 
 def gather(layers: Sequence[tuple[Region, Any]], region: Region, shape: Shape) -> NDArray[Any]:
     """What `region` shows of the layers, later ones on top, with zeros where there is none."""
-    whole = overlay(np.zeros(shape, np.asarray(layers[0][1]).dtype), layers)
+    whole = overlay(np.zeros(shape, layers[0][1].dtype), layers)
     return np.array(part_of(whole, region))
 
 

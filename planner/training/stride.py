@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from planner.sharding.hosts import to_devices
 from planner.training.objective import Job
 from planner.training.optimizer import Rule
 from planner.training.programs import Layout
@@ -29,6 +30,11 @@ class Stride:
         draws = None if start.key is None else jax.device_put(np.uint32(start.draws))
         self.parts = start.optimizer.active
         self.layout = Layout.of(rule, start.optimizer.labels(), trained, (start.state, draws))
+        if (homes := self.layout.homes) is not None:
+            # The first step then takes its arrays as every later one does, and one program serves.
+            trained = jax.tree.map(_at_home, trained, homes)
+            mesh = next(iter(homes.leaves.values())).mesh
+            draws = None if draws is None else _at_home(draws, jax.NamedSharding(mesh, jax.P()))
         owned, shared = self.layout.pack(trained, (start.state, draws))
         owned = [jax.device_put(x, may_alias=False) if id(x) in lent else x for x in owned]
         # Holding on to the first arrays would keep a second copy of them alive.
@@ -83,3 +89,10 @@ class Stride:
             steps=self.step_count(),
             draws=self._rest.draws if draws is None else int(draws),
         )
+
+
+def _at_home(array: Any, home: Any) -> Any:
+    if array.sharding == home:
+        return array
+    # The moved array may share memory with one that is lent, and steps donate it.
+    return jax.device_put(to_devices(array, home), may_alias=False)
