@@ -48,9 +48,7 @@ def write_checkpoint(
         trained = [
             {
                 "part": encode_index(record.region),
-                "values": arrays.add(
-                    f"params/{paths[k]}", part_of(to_host(leaf), record.region)
-                ),
+                "values": arrays.add(f"params/{paths[k]}", part_of(to_host(leaf), record.region)),
                 "moments": add_all(f"moments/{paths[k]}", record.moments),
                 "cohorts": record.labels.tolist(),
             }
@@ -197,7 +195,10 @@ class _Reader:
         return OptimizerState(records, clocks, self._scalars(saved["run"]))
 
     def _record(self, path: str, entry: Mapping[str, Any], split_over: Axes) -> Record:
-        moments = {name: self._beside(path, stored, split_over) for name, stored in entry["moments"].items()}
+        moments = {
+            name: self._beside(path, stored, split_over)
+            for name, stored in entry["moments"].items()
+        }
         return Record(decode_index(entry["part"]), moments, np.array(entry["cohorts"], int))
 
     def _beside(self, path: str, stored: str, split_over: Axes = ()) -> Any:

@@ -29,9 +29,9 @@ class Devices:
                 "mesh must be a jax.sharding.Mesh with devices, such as "
                 f"jax.make_mesh((jax.device_count(),), ('data',)), not {str(mesh)[:80]!r}."
             )
-        self.mesh = mesh
+        self.mesh: Any = mesh
         self.batch_axes = () if mesh is None else _batch_axes(mesh, leaves)
-        self._automatic = None if mesh is None else automatic(mesh)
+        self._automatic: Any = None if mesh is None else automatic(mesh)
 
     def split(self, args: Any) -> Any:
         """`args` on the mesh. Arrays that the user has split stay as they are."""

@@ -26,7 +26,9 @@ def home_beside(leaf: Any, shape: Shape, split_over: Axes = ()) -> Any:
     It is split as the leaf is, and a large one also over those of `split_over` that are left.
     """
     if (mesh := mesh_of(leaf)) is None:
-        return leaf.sharding if leaf.committed and (shape == leaf.shape or _is_alone(leaf)) else None
+        return (
+            leaf.sharding if leaf.committed and (shape == leaf.shape or _is_alone(leaf)) else None
+        )
     spec = list(spec_of(leaf.sharding)) if shape == leaf.shape else []
     spec += [()] * (len(shape) - len(spec))
     free = tuple(name for name in split_over if name not in axes_in([tuple(spec)]))
