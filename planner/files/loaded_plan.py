@@ -1,7 +1,8 @@
 """A plan read from a file. It runs JAX's exported program, and needs none of the model's code."""
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from planner.files.plan_file import PLAN, write_plan
 from planner.files.tensors import bits_to_key, is_key, key_to_bits
 from planner.files.trees import decode_index, decode_tree
 from planner.parts import as_part, part_of
-from planner.trees import call_names, call_types
+from planner.trees import call_names, call_types, path_of
 
 _FIXED = "A loaded plan has fixed shapes: match them, or save another where the source is."
 
@@ -52,6 +53,7 @@ class LoadedPlan:
         self._numbers = dict(zip(call_names(params, tuple(args)), numbers, strict=True))
         self._parameter_count = len(jax.tree.leaves(params))
         self._trained = {number: decode_index(index) for number, index in facts["trained"]}
+        self._writes: dict[int, int] = dict(facts.get("writes", ()))
         self._jitted = jax.jit(self._step)
         self.program: str = facts["program"]
         report = facts["report"]
@@ -64,12 +66,15 @@ class LoadedPlan:
 
     def __call__(self, params: Any, *args: Any) -> Any:
         try:
-            return self._jitted(self._captured, params, args)[0]
+            results, _, changes = self._jitted(self._captured, params, args)
         except (TypeError, OverflowError):
             call_types(params, args)
             raise
         except (ValueError, RuntimeError) as error:  # The exported module is first read here.
             raise self._refusal(error) from error
+        if changes:
+            _advance(params, changes)
+        return results
 
     def trainable(self, params: Any) -> Any:
         """`params` in the shape of `grads`, for `optimizer.init` and `optimizer.update`."""
@@ -114,12 +119,14 @@ class LoadedPlan:
         except Exception as error:  # JAX has no one class for a program that it will not run.
             raise self._refusal(error) from error
         kinds = [description["key"] for description in self._facts["outputs"]]
-        value = decode_tree(self._facts["value"], list(map(bits_to_key, results, kinds)))
+        outputs = list(map(bits_to_key, results, kinds))
+        value = decode_tree(self._facts["value"], outputs)
+        changes = {k: outputs[self._writes[n]] for k, n in enumerate(numbers) if n in self._writes}
         gradients = dict(zip(self._trained, results[len(kinds) :], strict=False))
         entries = [as_part(gradients.get(n), self._trained.get(n)) for n in numbers]
         grads = jax.tree.structure(params).unflatten(entries[: self._parameter_count])
         # An unpruned program's unwanted gradients stay outputs, so that they are computed.
-        return (value, grads), results[len(kinds) + len(gradients) :]
+        return (value, grads), results[len(kinds) + len(gradients) :], changes
 
     def _match(self, params: Any, args: tuple[Any, ...] | None) -> list[int]:
         """Each leaf's number in the saved call. Without `args`, only the parameters'."""
@@ -150,6 +157,20 @@ class LoadedPlan:
             f"{self._source}: {str(error)[:400]} It was exported by JAX {version} for {platforms}, "
             f"and jax=={version} runs it there. The weights and the selection have loaded whole."
         )
+
+
+def _advance(params: Any, changes: Mapping[int, Any]) -> None:
+    """Stores a model's new state in place, as the plan that was saved did."""
+    keyed = jax.tree.leaves_with_path(params)
+    for position, array in changes.items():
+        *above, last = (k.idx if hasattr(k, "idx") else k.key for k in keyed[position][0])
+        holder = functools.reduce(operator.getitem, above, params)
+        if not isinstance(holder, dict | list):
+            raise PlanError(
+                f"This plan advances params/{path_of(keyed[position][0])} in place. Keep params "
+                "in the dicts and lists that planner.load gave."
+            )
+        holder[last] = array
 
 
 def _as_leaf(array: Any) -> Any:

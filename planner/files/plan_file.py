@@ -17,7 +17,17 @@ if TYPE_CHECKING:
 PLAN = archive.Format("plan", version=1, writer="plan.save")
 
 
-def save_plan(folder: archive.Folder, plan: "Plan", params: Any) -> None:
+def save_plan(
+    folder: archive.Folder,
+    plan: "Plan",
+    params: Any,
+    value: Any = None,
+    writes: Mapping[int, int] | None = None,
+) -> None:
+    """`value` is the tree of the outputs that a call returns, if those are not all of them.
+
+    `writes` gives, for each parameter that a call advances, the output that is its new value.
+    """
     runner, report = plan.runner, plan.report
     model, trained = runner.program.model, runner.program.trained
     exported = _export(plan)
@@ -27,7 +37,8 @@ def save_plan(folder: archive.Folder, plan: "Plan", params: Any) -> None:
         "platforms": list(exported.platforms),
         "call": encode_tree(plan.shapes),
         "inputs": [_describe(_struct(value)) for value in model.graph.inputs],
-        "value": encode_tree(model.output_tree.unflatten(outputs)),
+        "value": encode_tree(model.output_tree.unflatten(outputs) if value is None else value),
+        "writes": list((writes or {}).items()),
         "outputs": list(map(_describe, outputs)),
         "trained": [
             [k, encode_index(trained[v])] for k, v in enumerate(model.paths) if v in trained
