@@ -12,7 +12,7 @@ from ir import primitives
 from ir.builder import Builder
 from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Op, Phase, Value
-from ir.printer import source_line
+from ir.sources import user_line
 from planner.derivatives import Derivative, Derivatives, Mask
 from planner.errors import PlanError
 from planner.passes.prune import Activity
@@ -97,7 +97,7 @@ def _required(derivatives: Derivatives, op: Op, active: Mask, seeded: Mask) -> D
         if any(inner.name in primitives.CUSTOM_RULES for inner in nested) or not op.origin.source:
             raise  # It may come from the user's own code.
         raise PlanError(
-            f"{op.name} in layer {op.origin.layer!r}, at {source_line(op)}, lies between a "
+            f"{op.name} in layer {op.origin.layer!r}, at {user_line(op)}, lies between a "
             f"trainable parameter and the loss, and JAX cannot differentiate it: {error}\n"
             "Freeze what comes before it, wrap it in lax.stop_gradient, or give it a custom_vjp."
         ) from error

@@ -23,9 +23,6 @@ from planner.sharding.varying import NOWHERE, TypesDoNotFitError, with_casts
 from planner.target import Target
 from planner.trace import Model
 
-# Past this share of a shard's results, what is gathered is no small coupling of the examples.
-_MOST_GATHERED = 0.1
-
 
 class Passes(Protocol):
     """The passes of one device, on a joint graph, in the order that they run."""
@@ -167,9 +164,8 @@ class _WholeMesh:
         if late := {v: axis for v, axis in shard.cut_inputs.items() if v in self._data}:
             axes = list(map(late.get, whole.inputs, axes))
             shard = partition(whole, axes, layout.batch_axes, layout.shards)
-        made = (v for op in shard.graph.ops if op.name not in primitives.VIEWS for v in op.outputs)
         gathered = _gathered(shard.graph)
-        if sum(v.nbytes for v in gathered) > _MOST_GATHERED * sum(v.nbytes for v in made):
+        if sum(value.nbytes for value in gathered) > _small_bytes(shard.graph):
             return None
         if not all(isinstance(value.dtype, np.dtype) for value in gathered):  # random keys
             return None
@@ -181,7 +177,8 @@ class _WholeMesh:
         layout, target = self._layout, self._target
         weights, (idle, _) = layout.gathered_weights(), layout.uneven_batch()
         untiled = cost.estimate(shard.graph, target)
-        is_repeated = shard.repeated_bytes > target.free_bytes or bool(_gathered(shard.graph))
+        is_repeated = shard.repeated_bytes > max(target.free_bytes, _small_bytes(shard.graph))
+        is_repeated = is_repeated or bool(_gathered(shard.graph))
         is_repeated = is_repeated or (bool(idle) and untiled.peak_bytes > target.free_bytes)
         if not (weights or is_repeated or layout.has_other_axes):
             return True
@@ -201,3 +198,9 @@ class _WholeMesh:
 
 def _gathered(graph: Graph) -> list[Value]:
     return [op.outputs[0] for op in graph.ops if op.primitive is ALL_GATHER]
+
+
+def _small_bytes(graph: Graph) -> int:
+    """A tenth of all its results. To gather more is no slight coupling of the examples."""
+    stored = (op for op in graph.ops if op.name not in primitives.VIEWS)
+    return sum(value.nbytes for op in stored for value in op.outputs) // 10
