@@ -48,7 +48,8 @@ def resized_params(op: Op, inputs: Sequence[Shape], outputs: Sequence[Shape]) ->
     key, follows_operand = _SIZE_PARAMS[op.name]
     if not follows_operand:
         return {**op.params, key: outputs[0]}
-    return {**op.params, key: tuple(map(min, op.params[key], inputs[0]))}
+    sizes = zip(op.params[key], op.inputs[0].shape, inputs[0], strict=True)
+    return {**op.params, key: tuple(new if n == old else min(n, new) for n, old, new in sizes)}
 
 
 def zero_groups(op: Op) -> list[Sequence[int]]:
