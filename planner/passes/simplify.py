@@ -136,6 +136,15 @@ def _select(builder: Builder, op: Op) -> _Results:
     return builder.copy(op, [builder.call(lax.bitwise_not, test), if_true, if_false], op.origin)
 
 
+def _times_one(builder: Builder, op: Op) -> _Results:
+    """Translations from PyTorch spell out each `alpha=1`, which would hide masks and products."""
+    for kept, factor in (op.inputs, op.inputs[::-1]):
+        is_alike = kept.aval == op.outputs[0].aval and kept.dtype.kind != "c"
+        if is_alike and uniform_value(factor, builder.producer) == 1:
+            return [kept]
+    return None
+
+
 def _device_put(_: Builder, op: Op) -> _Results:
     return op.inputs if all(device is None for device in op.params["devices"]) else None
 
@@ -169,14 +178,20 @@ def _counter(builder: Builder, op: Op) -> _Results:
 def _random_bits(builder: Builder, op: Op) -> _Results:
     """Opens Threefry, which hashes each element's position, so that a piece draws its own bits."""
     (key,), bits = op.inputs, op.outputs[0]
-    is_plain = len(op.outputs) == 1 and not op.params.get("order") and not key.shape
-    if not is_plain or str(key.dtype) != "key<fry>" or not 1 < bits.size < 1 << 32:
+    is_plain = len(op.outputs) == 1 and not op.params.get("order")
+    shape = bits.shape[len(key.shape) :]  # Under `vmap` there is a key for each example.
+    if not is_plain or str(key.dtype) != "key<fry>" or not 1 < math.prod(shape) < 1 << 32:
         return None
 
+    def draw_one(words: Any) -> Any:
+        return threefry_prng_impl.random_bits(words, op.params["bit_width"], shape)
+
     def draw(key: Any) -> Any:
+        draw_all = draw_one
+        for _ in key.shape:
+            draw_all = jax.vmap(draw_all)
         with op.origin.context.manager:
-            words = jax.random.key_data(key)
-            return threefry_prng_impl.random_bits(words, op.params["bit_width"], bits.shape)
+            return draw_all(jax.random.key_data(key))
 
     opened = from_function(draw, [key.aval])
     if not any(inner.name == "iota_2x32_shape" for inner in opened.ops):
@@ -238,7 +253,7 @@ def _row(stack: Any, trip: Any, *, first: int) -> Any:
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
-_INDEXING_RULES: _Rules = {"dynamic_slice": _dynamic_slice, "gather": _gather}
+_INDEXING_RULES: _Rules = {"dynamic_slice": _dynamic_slice, "gather": _gather, "mul": _times_one}
 
 _JOINT_RULES: _Rules = {
     **dict.fromkeys(primitives.IDENTITIES, lambda _, op: op.inputs),
