@@ -22,6 +22,7 @@ from planner.passes.fence import fence
 from planner.passes.inline import inline_calls
 from planner.passes.lower import lower
 from planner.passes.lower.pins import pin
+from planner.passes.lower.threefry import unroll_threefry
 from planner.passes.narrow import narrow
 from planner.passes.prune import Activity, prune
 from planner.passes.recompute import checkpoint_scans, recompute
@@ -152,7 +153,8 @@ class _Passes:
 
     def finish(self, graph: Graph, target: Target) -> Graph:
         graph = self._run("lower", pin, graph, target)
-        return self.record("fence", fence(graph, target))
+        graph = self.record("fence", fence(graph, target))
+        return self._run("lower", unroll_threefry, graph, target)
 
     def record(self, name: str, graph: Graph) -> Graph:
         return self.recorder(name, graph)
