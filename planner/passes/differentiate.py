@@ -96,8 +96,9 @@ def _required(derivatives: Derivatives, op: Op, active: Mask, seeded: Mask) -> D
         nested = Graph((), (op,), ()).walk()
         if any(inner.name in primitives.CUSTOM_RULES for inner in nested) or not op.origin.source:
             raise  # It may come from the user's own code.
+        line = user_line(op) or "an unknown line"
         raise PlanError(
-            f"{op.name} in layer {op.origin.layer!r}, at {user_line(op)}, lies between a "
+            f"{op.name} in layer {op.origin.layer!r}, at {line}, lies between a "
             f"trainable parameter and the loss, and JAX cannot differentiate it: {error}\n"
             "Freeze what comes before it, wrap it in lax.stop_gradient, or give it a custom_vjp."
         ) from error

@@ -30,6 +30,11 @@ def to_devices(array: Any, sharding: Any) -> Any:
     return jax.make_array_from_single_device_arrays(array.shape, sharding, local)
 
 
+def copied(array: Any) -> Any:
+    """The same values in the same places, in memory of their own."""
+    return array.copy() if spans_processes(array) else jax.device_put(array, may_alias=False)
+
+
 def from_each_device(mesh: Any, number: int) -> NDArray[np.uint32]:
     """The number that each device's process gives. It waits for all of them."""
     numbers = np.full(mesh.size, number, np.uint32)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from planner.sharding.hosts import to_devices
+from planner.sharding.hosts import copied, to_devices
 from planner.training.objective import Job
 from planner.training.optimizer import Rule
 from planner.training.programs import Layout
@@ -36,7 +36,7 @@ class Stride:
             mesh = next(iter(homes.leaves.values())).mesh
             draws = None if draws is None else _at_home(draws, jax.NamedSharding(mesh, jax.P()))
         owned, shared = self.layout.pack(trained, (start.state, draws))
-        owned = [jax.device_put(x, may_alias=False) if id(x) in lent else x for x in owned]
+        owned = [copied(x) if id(x) in lent else x for x in owned]
         # Holding on to the first arrays would keep a second copy of them alive.
         self._rest = start.with_trained(jax.tree.map(lambda _: None, trained))
         self._fixed = [leaf for k, leaf in enumerate(start.leaves) if k not in trained.leaves]
@@ -95,4 +95,4 @@ def _at_home(array: Any, home: Any) -> Any:
     if array.sharding == home:
         return array
     # The moved array may share memory with one that is lent, and steps donate it.
-    return jax.device_put(to_devices(array, home), may_alias=False)
+    return copied(to_devices(array, home))
