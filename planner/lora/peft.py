@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from planner.errors import PlanError
@@ -46,6 +45,8 @@ def export_lora(
     adapted embedding to that embedding, by module names. `extra` holds other trained arrays, such
     as a head's, under PyTorch's names and in its layouts. `config` adds fields to `LoraConfig`.
     """
+    import safetensors.numpy  # Not with the package, which must import quickly.
+
     if layout not in (None, "io", "oi"):
         raise PlanError(f"layout is {layout!r}. Give 'io' or 'oi', for inputs and outputs.")
     modules = _modules(params, names, layout)
