@@ -27,8 +27,7 @@ def lay_out(sizes: tuple[Point, ...], edges: tuple[Edge, ...]) -> Layout:
     graph.edge_attr.update(dir="none")
     for node, (width, height) in enumerate(sizes):
         graph.add_node(node, width=width / _POINTS_AN_INCH, height=height / _POINTS_AN_INCH)
-    for first, second in edges:  # The main path stays straight, and shortcuts bend around it.
-        graph.add_edge(first, second, weight=8 if second == first + 1 else 1)
+    graph.add_edges_from(edges)
     graph.layout(prog="dot")
     left, bottom, right, top = map(float, graph.graph_attr["bb"].split(","))
 

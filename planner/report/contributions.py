@@ -54,7 +54,9 @@ def costs_by_pass(program: Program, unpruned: Program) -> list[Cost]:
         runs = shards(program) if name == "shard" else runs
         after = _measure(name, graph, program, runs)
         pairs = zip(after[1:], costs[-1][1:], strict=True)
-        if name == "prune" or not all(math.isclose(*p, rel_tol=_LEAST_CHANGE) for p in pairs):
+        if name == costs[-1].name:
+            costs[-1] = after
+        elif name == "prune" or not all(math.isclose(*p, rel_tol=_LEAST_CHANGE) for p in pairs):
             costs.append(after)
     return [*costs, planned_cost(program)]
 
