@@ -4,18 +4,21 @@ import functools
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 
 from ir import compat
+from planner.adapters.calls import Call, plain_loss
+from planner.adapters.finding import Adapters, holds_model
+from planner.adapters.plan import ModelPlan
 from planner.budget import fit_budget
 from planner.errors import PlanError, warn
 from planner.layer_graph import LayerGraph
 from planner.parts import Index
 from planner.pipeline import Program, make_program
 from planner.plan import Plan
-from planner.selection import select
+from planner.selection import Chosen, require_any, select
 from planner.sizes import parse_budget
 from planner.switches import raw_switches, read_switches
 from planner.target import Target, target_for
@@ -50,6 +53,9 @@ def compile(
     Only shapes are read, so any array may be a `jax.ShapeDtypeStruct`.
     """
     options = Options(trainable, has_aux, parse_budget(memory_budget), prune)
+    if holds_model(params, args):
+        known = Adapters()
+        return _make_model_plan(loss_fn, known, Call.of(known, params, args), options, set())
     return make_plan(loss_fn, params, args, options, warned=set())
 
 
@@ -84,27 +90,20 @@ def grad(
 
 
 def make_plan(
-    loss_fn: LossFunction, params: Any, args: tuple[Any, ...], options: Options, warned: set[str]
+    loss_fn: LossFunction,
+    params: Any,
+    args: tuple[Any, ...],
+    options: Options,
+    warned: set[str],
+    kind: Callable[..., Plan] = Plan,
 ) -> Plan:
     """`warned` collects the leaves that a warning has named, so that none is named twice."""
-    if not callable(loss_fn):
-        raise PlanError(
-            f"loss_fn must be a function or a LayerGraph, not a {type(loss_fn).__name__}."
-        )
-    trainable = options.trainable
-    if isinstance(loss_fn, LayerGraph):
-        loss_fn = loss_fn.snapshot()
-        if trainable is None:
-            trainable = loss_fn.trainable(params)
+    loss_fn, trainable = settled(loss_fn, options.trainable, params)
     switches = read_switches(options.prune)
     switches = replace(switches, disabled=switches.disabled | options.left_out)
     avals = call_types(params, args)
     choices = select(trainable, params)
-    if not any(choices):
-        raise PlanError(
-            "Nothing is trainable, so there is no gradient source: the selection leaves no "
-            "floating-point parameter. Unfreeze or select at least one."
-        )
+    require_any(choices)
 
     def plan_for(params: Any, args: tuple[Any, ...], target: Target | None = None) -> Program:
         model = trace(loss_fn, params, args, options.has_aux)
@@ -119,7 +118,7 @@ def make_plan(
     shapes = structure.unflatten(map(_without_data, leaves, avals))
 
     def to_plan(program: Program) -> Plan:
-        return Plan(program, shapes, functools.partial(plan_for, target=program.target))
+        return kind(program, shapes, functools.partial(plan_for, target=program.target))
 
     program = plan_for(params, args)
     _report_unreached(program, warned)
@@ -127,6 +126,33 @@ def make_plan(
     if options.memory_budget is None or "prune" in switches.disabled:
         return to_plan(program)
     return fit_budget(options.memory_budget, program, to_plan)
+
+
+def settled(loss_fn: LossFunction, trainable: Any, params: Any) -> tuple[LossFunction, Any]:
+    """The loss and the selection, beyond the reach of later edits to a `LayerGraph`."""
+    if not callable(loss_fn):
+        raise PlanError(
+            f"loss_fn must be a function or a LayerGraph, not a {type(loss_fn).__name__}."
+        )
+    if not isinstance(loss_fn, LayerGraph):
+        return loss_fn, trainable
+    graph = loss_fn.snapshot()
+    return graph, graph.trainable(params) if trainable is None else trainable
+
+
+def _make_model_plan(
+    loss_fn: LossFunction, known: Adapters, call: Call, options: Options, warned: set[str]
+) -> ModelPlan:
+    params, *args = call.trees
+    loss_fn, trainable = settled(loss_fn, options.trainable, params)
+    chosen = Chosen(call.adapter.select(trainable, jax.tree.leaves(params)))
+    again = functools.partial(_make_model_plan, loss_fn, known, options=options, warned=warned)
+    kind = functools.partial(
+        ModelPlan, known=known, adapters=call.adapters, has_aux=options.has_aux, plan_again=again
+    )
+    loss = plain_loss(loss_fn, call.adapters, options.has_aux)
+    options = replace(options, trainable=chosen, has_aux=True)
+    return cast(ModelPlan, make_plan(loss, params, tuple(args), options, warned, kind))
 
 
 def _without_data(leaf: Any, aval: Any) -> Any:
@@ -165,12 +191,40 @@ class Step:
         self._plans: dict[Hashable, Plan] = {}
         self._warned: set[str] = set()
         self._is_graph = isinstance(loss_fn, LayerGraph)
+        # Models are looked for only when a plan is missing, until the first one is found.
+        self._known: Adapters | None = None
 
     def __call__(self, params: Any, *args: Any) -> Any:
+        if self._known is not None:
+            call = Call.of(self._known, params, args)
+            return self._model_plan(self._known, call).run(call)
         return self.plan(params, *args)(params, *args)
 
     def plan(self, params: Any, *args: Any) -> Plan:
         """The plan that a call with these arguments runs."""
+        if self._known is None:
+            try:
+                key = self._key(params, args)
+            except PlanError:
+                if not holds_model(params, args):
+                    raise
+            else:
+                if (plan := self._plans.get(key)) is not None:
+                    return plan
+                if not holds_model(params, args):
+                    plan = make_plan(self._loss_fn, params, args, self._options, self._warned)
+                    return self._kept(key, plan)
+            self._known = Adapters()
+        return self._model_plan(self._known, Call.of(self._known, params, args))
+
+    def _model_plan(self, known: Adapters, call: Call) -> ModelPlan:
+        key = call.adapters, self._key(call.trees[0], call.trees[1:])
+        plan = self._plans.get(key) or self._kept(
+            key, _make_model_plan(self._loss_fn, known, call, self._options, self._warned)
+        )
+        return cast(ModelPlan, plan)
+
+    def _key(self, params: Any, args: tuple[Any, ...]) -> Hashable:
         leaves, structure = _flatten((params, args))
         try:
             types = tuple(map(_aval, leaves))
@@ -178,12 +232,11 @@ class Step:
             types = tuple(call_types(params, args))
         revision = self._loss_fn.revision if self._is_graph else 0  # type: ignore[attr-defined]
         target = target_for(leaves) if _has_many_devices() else None
-        key = structure, types, raw_switches(), compat.trace_settings(), revision, target
-        plan = self._plans.get(key)
-        if plan is None:
-            plan = make_plan(self._loss_fn, params, args, self._options, self._warned)
-            if not plan.runner.captures_tracers:  # They die with the caller's trace.
-                self._plans[key] = plan
+        return structure, types, raw_switches(), compat.trace_settings(), revision, target
+
+    def _kept(self, key: Hashable, plan: Plan) -> Plan:
+        if not plan.runner.captures_tracers:  # They die with the caller's trace.
+            self._plans[key] = plan
         return plan
 
 

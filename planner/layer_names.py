@@ -16,8 +16,12 @@ def name_from_scopes(scopes: Sequence[str]) -> str:
     for scope in scopes:
         if scope.startswith(EXPLICIT_SCOPE):
             return scope.removeprefix(EXPLICIT_SCOPE)
-    # `jnp.einsum` opens a scope named after its subscripts.
-    return "/".join(scope for scope in scopes if not _EINSUM_SCOPE.fullmatch(scope))
+    return "/".join(scope for scope in scopes if not _names_no_layer(scope))
+
+
+def _names_no_layer(scope: str) -> bool:
+    """`jnp.einsum` opens a scope named after its subscripts, and Equinox one after a class."""
+    return scope.startswith("eqx.") or bool(_EINSUM_SCOPE.fullmatch(scope))
 
 
 def name_layers(graph: Graph, paths: Mapping[Value, str]) -> Graph:

@@ -35,7 +35,8 @@ class Plan:
     ) -> None:
         """`shapes` is `(params, *args)` without data; `replan` plans the job for other types."""
         self.runner = Runner(program)
-        self.cache = ""  # what a trainer that holds this plan has cached, in words
+        # In words: what a trainer that holds this plan has cached, and does about batch norm.
+        self.cache = self.statistics = ""
         self._program, self.shapes, self._replan = program, shapes, replan
         self._has_unwanted = "prune" in program.switches.disabled
         self._jitted = jax.jit(self._planned_step)
@@ -131,8 +132,12 @@ class Plan:
     def report(self) -> Report:
         return Report(self._program, self.graph, lambda: self.compiled)
 
+    @property
+    def notes(self) -> list[str]:
+        return [note for note in (self.statistics, self.cache) if note]
+
     def __repr__(self) -> str:
-        return f"{format_text(self.report)}\n{self.cache}".rstrip()
+        return "\n".join([format_text(self.report), *self.notes])
 
     def _repr_html_(self) -> str:
-        return format_html(self.report) + bool(self.cache) * f"<p>{html.escape(self.cache)}</p>"
+        return format_html(self.report) + "".join(f"<p>{html.escape(x)}</p>" for x in self.notes)

@@ -11,28 +11,50 @@ import jax.numpy as jnp
 import numpy as np
 
 from planner.errors import PlanError, did_you_mean
-from planner.lora.weight import factor_flags
 from planner.nodes import children_of
 from planner.parts import Index, parse_index
+from planner.roles import Role, roles_in
 from planner.trees import call_types, param_paths, path_of, with_ancestors
 
 Choice = bool | Index
 
 
-def select(trainable: Any, params: Any) -> list[Choice]:
+class Chosen(tuple[Choice, ...]):
+    """A selection that has already been made."""
+
+
+def select(trainable: Any, params: Any, roles: Sequence[Role] | None = None) -> list[Choice]:
+    """`roles` has one for each leaf. Without it, `params` is a plain tree."""
+    if isinstance(trainable, Chosen):
+        return list(trainable)
     paths, avals = param_paths(params), call_types(params, ())
+    roles = roles_in(params) if roles is None else roles
     chosen: Sequence[Choice]
     if trainable is None:
-        factors = factor_flags(params)
-        chosen = factors if any(factors) else [True] * len(paths)
-    elif _is_positional(trainable, params):
-        chosen = _by_position(trainable, params)
-    elif callable(trainable):
-        _check_predicate(trainable)
-        chosen = list(map(bool, map(trainable, paths, jax.tree.leaves(params))))
+        chosen = [role is Role.TRAINABLE for role in roles]
+    elif (flags := _flags(trainable, params, paths)) is not None:
+        chosen = [role.is_parameter and flag for role, flag in zip(roles, flags, strict=True)]
     else:
-        chosen = _by_pattern(_patterns(trainable), params, paths, avals)
+        chosen = _by_pattern(_patterns(trainable), params, paths, avals, roles)
     return [_can_train(aval) and choice for choice, aval in zip(chosen, avals, strict=True)]
+
+
+def require_any(choices: Sequence[Choice]) -> None:
+    if not any(choices):
+        raise PlanError(
+            "Nothing is trainable, so there is no gradient source: the selection leaves no "
+            "floating-point parameter. Unfreeze or select at least one."
+        )
+
+
+def _flags(trainable: Any, params: Any, paths: Sequence[str]) -> list[bool] | None:
+    """A flag for each leaf, unless `trainable` is patterns."""
+    if _is_positional(trainable, params):
+        return _by_position(trainable, params)
+    if callable(trainable):
+        _check_predicate(trainable)
+        return list(map(bool, map(trainable, paths, jax.tree.leaves(params))))
+    return None
 
 
 def _check_predicate(predicate: Any) -> None:
@@ -111,20 +133,31 @@ def _patterns(trainable: Any) -> list[tuple[str, Any]]:
 
 
 def _by_pattern(
-    patterns: Sequence[tuple[str, Any]], params: Any, paths: Sequence[str], avals: Sequence[Any]
+    patterns: Sequence[tuple[str, Any]],
+    params: Any,
+    paths: Sequence[str],
+    avals: Sequence[Any],
+    roles: Sequence[Role],
 ) -> list[Choice]:
     under: dict[str, list[int]] = {}
     for position, path in enumerate(paths):
         for node in with_ancestors(path):
             under.setdefault(node, []).append(position)
-    # A selection that only takes away starts from everything.
-    start: Choice = bool(patterns) and all(choice is False for _, choice in patterns)
-    chosen = [start] * len(paths)
+    # A selection that only takes away starts from the default.
+    only_removes = bool(patterns) and all(choice is False for _, choice in patterns)
+    chosen: list[Choice] = [only_removes and role is Role.TRAINABLE for role in roles]
     problems = []
     for pattern, choice in patterns:
         nodes = [pattern] if pattern in under else _matches(pattern, list(under))
         matched = dict.fromkeys(position for node in nodes for position in under[node])
         floats = [position for position in matched if _can_train(avals[position])]
+        allowed = [
+            k
+            for k in floats
+            if roles[k].is_parameter
+            or choice is False
+            or (roles[k] is Role.BUFFER and paths[k] == pattern)
+        ]
         if not matched:
             problems.append(f"{pattern!r} matches no parameter{_suggest(pattern, list(under))}")
         elif choice is not False and not floats:
@@ -133,15 +166,26 @@ def _by_pattern(
                 f"{pattern!r} asks for {paths[first]!r}, whose dtype {avals[first].dtype} has no "
                 "gradient; leave it out, or store it as floating point."
             )
+        elif choice is not False and not allowed:
+            problems.append(_no_parameter(pattern, paths[floats[0]], roles[floats[0]]))
         elif not _is_bool(choice):
             _refuse_part_of_list(pattern, choice, set(nodes), params)
-        for k in floats:
+        for k in allowed:
             chosen[k] = (
                 choice if _is_bool(choice) else parse_index(choice, avals[k].shape, paths[k])
             )
     if problems:
         raise PlanError("In trainable: " + "\n".join(problems))
     return chosen
+
+
+def _no_parameter(pattern: str, path: str, role: Role) -> str:
+    if role is Role.STATISTIC:
+        return f"{pattern!r} asks for {path!r}, a statistic, which never trains; leave it out."
+    return (
+        f"{pattern!r} matches no parameter, only state such as {path!r}; to train that all the "
+        "same, give its whole path."
+    )
 
 
 def _refuse_part_of_list(pattern: str, part: Any, nodes: set[str], params: Any) -> None:

@@ -43,7 +43,7 @@ def trace(loss_fn: Callable[..., Any], params: Any, args: tuple[Any, ...], has_a
 
     def function(*leaves: Any) -> list[Any]:
         params, args = call_tree.unflatten(leaves)
-        outputs, tree = jax.tree.flatten(_checked_output(loss_fn(params, *args), has_aux))
+        outputs, tree = jax.tree.flatten(checked_output(loss_fn(params, *args), has_aux))
         output_trees.append(tree)
         return list(outputs)
 
@@ -84,7 +84,7 @@ def _survey(jaxpr: Any, seen: dict[int, tuple[int, bool]]) -> tuple[int, bool]:
     return seen[id(jaxpr)]
 
 
-def _checked_output(output: Any, has_aux: bool) -> Any:
+def checked_output(output: Any, has_aux: bool) -> Any:
     is_pair = isinstance(output, tuple | list) and len(output) == 2
     if has_aux and not is_pair:
         raise PlanError(

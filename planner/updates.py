@@ -6,13 +6,25 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 
+from planner.adapters.finding import Adapters, holds_model
 from planner.errors import PlanError
 from planner.parts import Slice, parse_index, part_of, with_part
 from planner.trees import leaf_paths
 
 
 def apply_updates(params: Any, updates: Any) -> Any:
-    """Adds `updates`, shaped like `grads`, to `params`. A leaf with `None` is returned as it is."""
+    """Adds `updates`, shaped like `grads`, to `params`. A leaf with `None` is returned as it is.
+
+    A Keras model is updated in place, and returned.
+    """
+    if not holds_model(params):
+        return _updated_tree(params, updates)
+    adapter, reading = Adapters().open(params)
+    tree = _updated_tree(adapter.tree(reading.arrays), adapter.to_plain(updates))
+    return adapter.with_arrays(jax.tree.leaves(tree))
+
+
+def _updated_tree(params: Any, updates: Any) -> Any:
     leaves, structure = jax.tree.flatten(params)
     try:
         changes = structure.flatten_up_to(updates)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -76,7 +77,9 @@ class Staged:
         args: tuple[Any, ...],
         keywords: Mapping[str, Any],
         options: Options,
+        reads_steady_state: bool = False,
     ) -> None:
+        """With `reads_steady_state`, the prefix may read state that the loss leaves alone."""
         if not callable(loss_fn):
             raise PlanError(f"loss_fn is a {type(loss_fn).__name__}. Give a function.")
         trainable = options.trainable
@@ -84,6 +87,7 @@ class Staged:
             loss_fn = loss_fn.snapshot()
             trainable = loss_fn.trainable(params) if trainable is None else trainable
         self._loss_fn, self._options = loss_fn, options
+        self._reads_steady_state = reads_steady_state
         self._choices, self._switches = select(trainable, params), read_switches(None)
         self._target = target_for(jax.tree.leaves((params, args)))
         self.batch_size = max(_example_count(args), _FEWEST_EXAMPLES)
@@ -102,6 +106,15 @@ class Staged:
 
         They hold for as long as these examples and the frozen parameters stay as they are.
         """
+        return self.prefix_with_state(params, None, args)
+
+    def steady(self, state: Any) -> list[Any]:
+        """The leaves of `state` that the prefix may read."""
+        return list(compress(jax.tree.leaves(state), self._is_steady(self._model)))
+
+    def prefix_with_state(
+        self, params: Any, state: Any, args: tuple[Any, ...]
+    ) -> tuple[NDArray[Any], ...]:
         count, leaves = _example_count(args), jax.tree.leaves((params, args))
         if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
             raise PlanError(
@@ -114,7 +127,7 @@ class Staged:
             # Copies of the last example fill a short batch, so that one program serves.
             rows = np.minimum(np.arange(start, start + self.batch_size), count - 1)
             batch = jax.tree.map(lambda array, rows=rows: array[rows], args)
-            (_, results), _ = self._prefix_plan(params, *batch)
+            (_, results), _ = self._prefix_plan(params, *batch, *self.steady(state))
             for array, result in zip(features, results, strict=True):
                 array[start : start + self.batch_size] = np.asarray(result)[: count - start]
         return features
@@ -178,6 +191,12 @@ class Staged:
         pairs = zip(model.paths, self._choices, strict=True)
         return {v: part if isinstance(part, Index) else None for v, part in pairs if part}
 
+    def _is_steady(self, model: Model) -> list[bool]:
+        """For each leaf of the state. The new state follows the loss among the outputs."""
+        _, (keywords, *_) = model.call_tree.unflatten(model.graph.inputs)
+        pairs = zip(jax.tree.leaves(keywords.get("state")), model.graph.outputs[1:], strict=False)
+        return [self._reads_steady_state and old is new for old, new in pairs]
+
     def _rows_of(self, model: Model) -> Rows:
         selected = self._selected(model)
         _, (keywords, *args) = model.call_tree.unflatten(model.graph.inputs)
@@ -185,6 +204,8 @@ class Staged:
         for name, tree in keywords.items():
             cause = "the random key" if name == "key" else f"the {name}"
             changing.update(dict.fromkeys(jax.tree.leaves(tree), cause))
+        for value in compress(jax.tree.leaves(keywords.get("state")), self._is_steady(model)):
+            del changing[value]
         data = jax.tree.leaves(args)
         return stage_pass.stage(model.graph, selected, changing, data, self._switches)
 
@@ -220,10 +241,12 @@ class Staged:
     def _prefix_plan(self) -> Plan:
         """The prefix is the aux output of a constant loss, so it goes through every other pass."""
         graph = self._rows.graph
-        params, (_, *args) = self._model.call_tree.unflatten(graph.inputs)
+        params, (keywords, *args) = self._model.call_tree.unflatten(graph.inputs)
         # Dead code stays if it has effects, and those belong to the rest.
         ops = tuple(op for op in graph.ops if not op.has_effects)
-        inputs = tuple(jax.tree.leaves((params, args)))
+        steady = self.steady(keywords.get("state"))
+        inputs = tuple(jax.tree.leaves((params, args, steady)))
+        shapes = (self._params, *self._args, *_shapes([value.aval for value in steady]))
         graph = remove_dead_code(Graph(inputs, ops, tuple(self._stored)))
 
         def prefix(*call: Any) -> Any:
@@ -235,9 +258,9 @@ class Staged:
             return make_program(model, {}, self._switches, self._target)
 
         def to_plan(program: Program) -> Plan:
-            return Plan(program, (self._params, *self._args), plan_for)
+            return Plan(program, shapes, plan_for)
 
-        program, budget = plan_for(self._params, self._args), self._options.memory_budget
+        program, budget = plan_for(shapes[0], shapes[1:]), self._options.memory_budget
         return to_plan(program) if budget is None else fit_budget(budget, program, to_plan)
 
 

@@ -39,6 +39,9 @@ class Base:
                 leaves[k] = np.where(values == original.astype(values.dtype), original, values)
         return leaves
 
+    def forget_fingerprints(self) -> None:
+        self._fingerprints.clear()
+
     def keep_from_now(self) -> None:
         self._thawed = self._thawed or {}
 

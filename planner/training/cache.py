@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +22,7 @@ _NEGLIGIBLE_BYTES = 32 << 20
 @dataclass(frozen=True)
 class _Held:
     halves: Halves
-    digest: bytes  # of all the data, since its owner may write to it between calls
+    digest: bytes  # of all the data and the state that was read, which may change between calls
     store: Store
     count: int
     limit: int | None
@@ -64,6 +64,7 @@ class Cache:
         self,
         source: Examples | Batches,
         halves_for: Callable[[Batch], Halves],
+        state: Any,
         epochs: int,
         limit: int | None,
     ) -> None:
@@ -82,7 +83,10 @@ class Cache:
         nbytes = source.count * staged.bytes_per_example
         if not is_repeated and nbytes > _NEGLIGIBLE_BYTES:
             return self.drop("one epoch reads each example only once")
-        digest, on_disk = _digest(source), limit is not None and nbytes > limit
+        digest, on_disk = (
+            _digest(source, staged.steady(state)),
+            limit is not None and nbytes > limit,
+        )
         held = self._held
         if held and (held.halves, held.digest, held.store.is_on_disk) == (halves, digest, on_disk):
             self._held = replace(held, limit=limit)
@@ -95,7 +99,9 @@ class Cache:
         self._held = _Held(halves, digest, store, source.count, limit)
         return None
 
-    def fill(self, source: Examples | Batches, params: Any, progress: bool | None) -> None:
+    def fill(
+        self, source: Examples | Batches, params: Any, state: Any, progress: bool | None
+    ) -> None:
         """Examples are grouped in their given order, so that no seed or restart changes a bit."""
         held = self._held
         if held is None or not isinstance(source, Examples) or held.store.filled == held.count:
@@ -104,7 +110,7 @@ class Cache:
         with progress_bar(held.count, store.filled, progress, "caching", "example") as bar:
             for start in range(store.filled, held.count, staged.batch_size):
                 batch = source.take(slice(start, start + staged.batch_size))
-                features = staged.prefix(params, *batch)
+                features = staged.prefix_with_state(params, state, batch)
                 try:
                     store.append(features)
                 except OSError as error:
@@ -132,8 +138,10 @@ class Cache:
         )
 
 
-def _digest(source: Examples) -> bytes:
+def _digest(source: Examples, steady: Sequence[Any]) -> bytes:
     digest = hashlib.sha256()
+    for array in steady:
+        digest.update(bytes_of(on_host(array)))
     for start in range(0, source.count, source.batch_size):
         for array in source.arrays:
             digest.update(bytes_of(on_host(array[start : start + source.batch_size])))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +13,14 @@ from planner.errors import PlanError, warn
 from planner.layer_graph import LayerGraph
 from planner.parts import Slice
 from planner.plan import Plan
+from planner.selection import Chosen
 from planner.staging.halves import Staged
 from planner.switches import raw_switches
 from planner.target import target_for
 from planner.training.arrays import without_weak_type
+from planner.training.binding import Binding, Boxed
 from planner.training.regions import Parts
-from planner.trees import call_types, leaf_paths, param_paths
+from planner.trees import call_types, leaf_paths
 
 # A short last batch, or a few sizes of micro-batch, is no cause for a warning.
 _SHAPES_BEFORE_WARNING = 6
@@ -90,9 +92,10 @@ class Objective:
         has_aux: bool,
         memory_budget: int | None,
         left_out: frozenset[str] = frozenset(),
+        binding: Binding | None = None,
     ) -> None:
-        _check_callable(loss_fn, keywords)
-        self.loss_fn, self._left_out = loss_fn, left_out
+        """Without a `binding`, `loss_fn` already takes the trainer's own weights and state."""
+        self.loss_fn, self._left_out, self._binding = loss_fn, left_out, binding
         self._keywords, self._has_aux, self._memory_budget = keywords, has_aux, memory_budget
         self._jobs: dict[Hashable, Job] = {}
         self._halves: dict[Hashable, Halves] = {}
@@ -106,7 +109,8 @@ class Objective:
         signature = self._signature(selection, params, call)
         if signature not in self._jobs:
             self._explain_replanning(selection, args)
-            self._jobs[signature] = self._plan(selection, params, call, state)
+            has_aux = self._has_aux or any(isinstance(arg, Boxed) for arg in args)
+            self._jobs[signature] = self._plan(selection, params, call, state, has_aux)
         return self._jobs[signature]
 
     def halves(self, selection: Parts, params: Any, state: Any, key: Any, args: Any) -> Halves:
@@ -114,7 +118,8 @@ class Objective:
         keywords = _keywords_of(self._keywords, state, key)
         signature = self._signature(selection, params, (keywords, *args))
         if signature not in self._halves:
-            staged = Staged(self.loss_fn, params, args, keywords, self._options(selection, params))
+            loss_fn, options = self._loss_for(selection, params), self._options(selection, params)
+            staged = Staged(loss_fn, params, args, keywords, options, reads_steady_state=True)
 
             def rest(params: Any, features: Features, *args: Any, **keywords: Any) -> Any:
                 return staged.rest(params, features.arrays, *args, **keywords)
@@ -132,31 +137,55 @@ class Objective:
         types = tuple(call_types(params, call))
         settings = raw_switches(), compat.trace_settings(), target_for(leaves)
         wiring = self.loss_fn.wiring() if isinstance(self.loss_fn, LayerGraph) else None
-        return selection, structure, types, settings, wiring
+        return (
+            selection,
+            structure,
+            types,
+            settings,
+            wiring,
+            self._binding and self._binding.adapter,
+        )
 
     def _options(self, selection: Parts, params: Any) -> Options:
+        chosen = {k: True if region is None else region for k, region in selection}
         return Options(
-            trainable=_as_trainable(selection, param_paths(params)),
+            trainable=Chosen(chosen.get(k, False) for k in range(len(jax.tree.leaves(params)))),
             has_aux=self._has_aux or "state" in self._keywords,
             memory_budget=self._memory_budget,
             left_out=self._left_out,
         )
 
-    def _plan(self, selection: Parts, params: Any, call: tuple[Any, ...], state: Any) -> Job:
-        loss_fn = self._with_keywords if self._keywords else self.loss_fn
-        plan = make_plan(loss_fn, params, call, self._options(selection, params), self._warned)
+    def _plan(
+        self, selection: Parts, params: Any, call: tuple[Any, ...], state: Any, has_aux: bool
+    ) -> Job:
+        loss_fn, options = self._loss_for(selection, params), self._options(selection, params)
+
+        def with_keywords(params: Any, keywords: dict[str, Any], *args: Any) -> Any:
+            return loss_fn(params, *args, **keywords)
+
+        options = replace(options, has_aux=options.has_aux or has_aux)
+        planned = with_keywords if self._keywords else loss_fn
+        plan = make_plan(planned, params, call, options, self._warned)
+        plan.statistics = self._binding.describe(selection) if self._binding else ""
         model, trained = plan.runner.program.model, plan.runner.program.trained
         parts = tuple((k, trained[v]) for k, v in enumerate(model.paths) if v in trained)
         pairs = zip(jax.tree.leaves(state), model.graph.outputs[1:], strict=False)
         keeps_types = all(old.dtype == new.dtype for old, new in pairs)
-        return Job(plan, parts, self._keywords, self._has_aux, keeps_types)
+        return Job(plan, parts, self._keywords, has_aux, keeps_types)
 
-    def _with_keywords(self, params: Any, keywords: dict[str, Any], *args: Any) -> Any:
-        state = jax.tree.map(lambda leaf: leaf, keywords.get("state"))  # The loss may edit its own.
-        output = self.loss_fn(params, *args, **keywords)
-        if "state" in keywords:
-            _check_new_state(output, state, self._has_aux)
-        return output
+    def _loss_for(self, selection: Parts, params: Any) -> Callable[..., Any]:
+        if self._binding is None:
+            return self.loss_fn
+        loss_fn = self.loss_fn.snapshot() if isinstance(self.loss_fn, LayerGraph) else self.loss_fn
+
+        def checked(params: Any, *args: Any, **keywords: Any) -> Any:
+            copies = jax.tree.map(lambda leaf: leaf, keywords)  # The loss may edit its own.
+            output = loss_fn(params, *args, **copies)
+            if "state" in keywords:
+                _check_new_state(output, keywords["state"], self._has_aux)
+            return output
+
+        return self._binding.loss(checked, selection, params, self._has_aux)
 
     def _explain_replanning(self, selection: Parts, args: Any) -> None:
         shapes = self._shapes.setdefault(selection, set())
@@ -179,14 +208,7 @@ def _plan_args(keywords: Sequence[str], state: Any, key: Any, args: Any) -> tupl
     return (_keywords_of(keywords, state, key), *args) if keywords else tuple(args)
 
 
-def _as_trainable(selection: Parts, paths: Sequence[str]) -> Any:
-    chosen = {paths[k]: True if region is None else region for k, region in selection}
-    if all(choice is True for choice in chosen.values()):
-        return lambda path, _: path in chosen
-    return {path: chosen.get(path, False) for path in paths}
-
-
-def _check_callable(loss_fn: Any, keywords: Sequence[str]) -> None:
+def check_callable(loss_fn: Any, keywords: Sequence[str]) -> None:
     if not callable(loss_fn):
         raise PlanError(f"loss_fn is a {type(loss_fn).__name__}. Give a function or a LayerGraph.")
     try:

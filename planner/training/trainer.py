@@ -1,9 +1,10 @@
 """Trains the selected parameters with an Optax optimizer, and leaves the rest alone."""
 
+import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,18 +15,18 @@ from numpy.typing import NDArray
 from planner.errors import PlanError
 from planner.files.names import some_names
 from planner.layer_graph import LayerGraph
-from planner.parts import Index, as_part
+from planner.parts import as_part
 from planner.plan import Plan
-from planner.selection import select
 from planner.sizes import parse_budget
 from planner.training import gradients
 from planner.training.arrays import on_device, without_weak_type
 from planner.training.base import Base
 from planner.training.batches import Batches, Examples, Position, source_of
+from planner.training.binding import Binding
 from planner.training.cache import Cache, parse_limit
 from planner.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from planner.training.interrupts import uninterrupted
-from planner.training.objective import Features, Job, Objective, Outcome
+from planner.training.objective import Features, Job, Objective, Outcome, check_callable
 from planner.training.optimizer import Optimizer
 from planner.training.programs import Programs
 from planner.training.progress import History, progress_bar
@@ -45,6 +46,7 @@ class Trainer:
 
     With `state`, it returns `(loss, new_state)`, or `(loss, (new_state, aux))` with `has_aux`.
     `check_finite=False` lets NaNs through to the optimizer, and lets steps run ahead of the host.
+    Frozen batch norm runs on its stored statistics, unless `adapt_statistics` is set.
     """
 
     def __init__(
@@ -60,17 +62,21 @@ class Trainer:
         mesh: Any = None,
         memory_budget: int | str | None = None,
         check_finite: bool = True,
+        adapt_statistics: bool = False,
     ) -> None:
         if mesh is not None:
             raise PlanError("Trainer cannot spread training over a mesh. Leave mesh=None.")
+        self._keywords = _keywords(state, key)
+        self._binding = binding = Binding(params, trainable, state, adapt_statistics)
+        self._is_live, self._adapter_seen = binding.adapter.is_live, binding.adapter
+        params, state = binding.start()
         self._paths = param_paths(params)
         leaves, self._structure = jax.tree.flatten(on_device(params, "params"))
-        self._base = Base(self._paths, jax.tree.leaves(params), leaves)
+        self._base = Base(binding.stored_names, jax.tree.leaves(params), leaves)
         self._optimizer = Optimizer(optimizer, self._structure.unflatten(leaves))
         self._programs = Programs(self._structure, check_finite)
         self._has_aux, self._check_finite = has_aux, check_finite
-        keywords = tuple(name for name, x in (("state", state), ("key", key)) if x is not None)
-        self._objective_options = keywords, has_aux, parse_budget(memory_budget)
+        self._objective_options = _keywords(state, key), has_aux, parse_budget(memory_budget)
         self._objectives: list[Objective] = []
         self._latest_args: dict[Objective, Any] = {}
         self._job: Job | None = None
@@ -83,23 +89,24 @@ class Trainer:
         self._graph: LayerGraph | None = None
         # The graph's revision, and its frozen flags if they are what selects.
         self._graph_seen: tuple[int, dict[str, bool] | None] = 0, None
+        self._asked: tuple[Any, Parts] = None, ()  # of a live model: a selection, and its result
         self.set_trainable(trainable)
         self._optimizer.rule(self._selection)  # An optimizer that cannot run is refused now.
 
     @property
     def params(self) -> Any:
         """The parameters as they are now. Later steps do not touch the arrays returned."""
-        now = self._settle()
-        self._lent.update(map(id, now.leaves))
-        return self._structure.unflatten(self._base.as_given(now))
+        self._follow_model()
+        return self._lend_params()
 
     @property
     def state(self) -> Any:
-        return jax.tree.map(lambda leaf: leaf, self._peek().state)
+        return jax.tree.map(lambda leaf: leaf, self._binding.user_state(self._peek().state))
 
     @property
     def opt_state(self) -> Any:
         """A pytree of arrays. A leaf unfrozen late gets its entries at its first update."""
+        self._follow_model()
         now = self._settle()
         state = now.optimizer
         if not state.records:  # Shown but not kept: a plan may yet find some leaves unreachable.
@@ -112,17 +119,15 @@ class Trainer:
     @property
     def grads(self) -> Any:
         """The mean gradient gathered so far, or None if none is held."""
-        self._follow_graph()
+        self._follow()
         held = self._peek().gradients
         entries = {k: as_part(pending.mean, pending.region) for k, pending in held.items()}
-        return (
-            self._structure.unflatten(map(entries.get, range(len(self._paths)))) if held else None
-        )
+        return self._binding.grads([*map(entries.get, range(len(self._paths)))]) if held else None
 
     @property
     def plan(self) -> Plan | None:
         """The plan for this selection and the latest arguments, or None before there are any."""
-        self._follow_graph()
+        self._follow()
         if self._job and _is_cached(self._job.arg_shapes):  # It is only a part of the loss.
             self._forget_job()
         if self._job is None and self._objective in self._latest_args:
@@ -145,8 +150,8 @@ class Trainer:
 
     def step(self, *args: Any) -> Any:
         """`backward` then `update`, in one compiled program. Returns the loss, or `(loss, aux)`."""
-        if self._graph is not None:
-            self._follow_graph()
+        if self._graph is not None or self._is_live:
+            self._follow()
         stride, signature = self._current, self._signature(args)
         if type(stride) is not Stride or (known := stride.steps.get(signature)) is None:
             return self._first_step(signature, args)
@@ -159,9 +164,11 @@ class Trainer:
     def backward(self, *args: Any, weight: float = 1.0) -> Any:
         """Adds this batch's gradient to a weighted mean. With weight 0, it changes nothing."""
         weight = _checked_weight(weight)
-        self._follow_graph()
+        self._follow()
         now = self._settle()
+        args, call = self._binding.open_args(args)
         job, outcome, is_finite = self._gradients(now, args)
+        aux, changes = outcome.aux if call else (outcome.aux, {})
         if weight:
             if self._check_finite and not np.asarray(is_finite).all():
                 raise self._non_finite(job, outcome.loss, is_finite)
@@ -170,17 +177,21 @@ class Trainer:
             )
             draws = now.draws + (now.key is not None)
             self._current = replace(now, gradients=held, state=outcome.state, draws=draws)
-        return (outcome.loss, outcome.aux) if self._has_aux else outcome.loss
+            self._write_back()
+            if call:
+                call.write(changes)
+        return (outcome.loss, aux) if self._has_aux else outcome.loss
 
     def update(self) -> None:
         """Applies the held gradient and clears it. With none held, it does nothing."""
-        self._follow_graph()
+        self._follow()
         if held := self._peek().gradients:
             stride = self._stride(tuple((k, held[k].region) for k in sorted(held)))
             means = {k: pending.mean for k, pending in held.items()}
             with uninterrupted():
                 stride.advance(self._programs.update(stride.layout), means, ())
                 self._settle()  # This lets go of the gradients.
+                self._write_back()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Frees the held gradients, or else zeroes them, so that the next update is a real one."""
@@ -190,21 +201,17 @@ class Trainer:
 
     def set_trainable(self, selection: Any, *, loss_fn: Callable[..., Any] | None = None) -> None:
         """Changes what trains, and with `loss_fn` what it trains on. Earlier plans are reused."""
+        self._follow_model()
         objective = self._objective if loss_fn is None else self._objective_of(loss_fn)
         graph = objective.loss_fn if isinstance(objective.loss_fn, LayerGraph) else None
         params = self._structure.unflatten(self._peek().leaves)
         flags = graph.trainable(params) if graph and selection is None else None
-        choices = enumerate(select(selection if flags is None else flags, params))
-        parts = tuple((k, part if isinstance(part, Index) else None) for k, part in choices if part)
-        if not parts:
-            raise PlanError(
-                "Nothing is trainable, so there is no gradient source: the selection leaves no "
-                "floating-point parameter. Unfreeze or select at least one."
-            )
+        parts = self._binding.parts(selection if flags is None else flags, self._peek())
         with uninterrupted():
             self._select(parts, self._settle())
             self._objective, self._graph = objective, graph
             self._graph_seen = graph.revision if graph else 0, flags
+            self._asked = (selection, parts) if self._is_live else (None, ())
 
     def set_hyperparams(self, **values: float) -> None:
         """Changes numbers that `optax.inject_hyperparams` holds, without compiling again."""
@@ -238,7 +245,10 @@ class Trainer:
         elif start.epoch < start.end_epoch:
             self._fill_cache(source, start.epochs, limit, progress)
         total = source.length and source.length * (start.end_epoch - start.epoch)
-        with progress_bar(total, start.batch, progress, "training", "step") as bar:
+        with (
+            progress_bar(total, start.batch, progress, "training", "step") as bar,
+            self._writing_back_once(isinstance(source, Examples)),
+        ):
             for epoch in range(start.epoch, start.end_epoch):
                 for batch in self._cache.batches(source, epoch, self._position.batch):
                     with uninterrupted():
@@ -254,17 +264,18 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes what training has changed. An earlier checkpoint there is replaced at once."""
-        self._follow_graph()
+        self._follow()
         checkpoint = Checkpoint(self._settle(), self._selection, self._position)
         write_checkpoint(folder, checkpoint, self._base, self._optimizer)
 
     def restore(self, folder: str | os.PathLike[str]) -> None:
         """Takes up a checkpoint of this model and optimizer, or raises and changes nothing."""
-        self._follow_graph()
+        self._follow()
         saved = read_checkpoint(folder, self._settle(), self._base, self._optimizer)
         with uninterrupted():
             self._select(saved.selection, saved.snapshot)
             self._position = saved.position
+            self._write_back()
 
     def __repr__(self) -> str:
         trained = f"{len(self._selection)} of {len(self._paths)} leaves trainable"
@@ -273,14 +284,14 @@ class Trainer:
     def _fill_cache(
         self, source: Examples | Batches, epochs: int, limit: int | None, progress: bool | None
     ) -> None:
-        self._follow_graph()
+        self._follow()
         now = self._peek()
         params = self._structure.unflatten(now.leaves)
         halves_for = functools.partial(
             self._objective.halves, self._selection, params, now.state, now.key
         )
-        self._cache.prepare(source, halves_for, epochs, limit)
-        self._cache.fill(source, params, progress)
+        self._cache.prepare(source, halves_for, now.state, epochs, limit)
+        self._cache.fill(source, params, now.state, progress)
 
     def _peek(self) -> Snapshot:
         """The present. The next step may donate its weights and moments."""
@@ -312,11 +323,49 @@ class Trainer:
         for objective in self._objectives:
             if objective.loss_fn == loss_fn:
                 return objective
-        self._objectives.append(Objective(loss_fn, *self._objective_options))
+        check_callable(loss_fn, self._keywords)
+        self._objectives.append(Objective(loss_fn, *self._objective_options, binding=self._binding))
         return self._objectives[-1]
 
-    def _follow_graph(self) -> None:
-        """Takes up what has happened to a `LayerGraph` since the last call."""
+    def _lend_params(self) -> Any:
+        now = self._settle()
+        self._lent.update(map(id, now.leaves))
+        return self._binding.params(self._base.as_given(now), now.state)
+
+    def _write_back(self) -> None:
+        if self._is_live:
+            with uninterrupted():
+                self._lend_params()
+
+    @contextlib.contextmanager
+    def _writing_back_once(self, is_alone: bool) -> Iterator[None]:
+        """While none of the user's code runs between steps, a live model can wait for the last."""
+        self._follow_model()
+        was_live, self._is_live = self._is_live, self._is_live and not is_alone
+        try:
+            yield
+        finally:
+            self._is_live = was_live
+            self._write_back()
+
+    def _follow_model(self) -> None:
+        """Takes up what has happened to a live model since the last call."""
+        if not self._is_live:
+            return
+        if now := self._binding.reread(self._settle):
+            self._current = now
+            self._lent.update(map(id, now.leaves))
+            self._base.forget_fingerprints()
+            self._cache.invalidate()
+        if self._binding.adapter is not self._adapter_seen:
+            selection, before = self._asked
+            parts = self._binding.parts(selection, self._peek())
+            self._select(self._selection if parts == before else parts, self._settle())
+            self._asked, self._adapter_seen = (selection, parts), self._binding.adapter
+
+    def _follow(self) -> None:
+        """Takes up what has happened to a live model or a `LayerGraph` since the last call."""
+        self._follow_model()
         graph, (revision, flags) = self._graph, self._graph_seen
         if graph is None or graph.revision == revision:
             return
@@ -332,16 +381,21 @@ class Trainer:
             result = self.backward(*args)
             self.update()
             return result
+        args, call = self._binding.open_args(args)
         job = self._job_for(now, args)
         stride = self._stride(job.parts)
         del now  # It may hold the arrays that the stride has copied.
         program, fixed = self._programs.step(job, stride.layout), stride.fixed_arguments(job)
         with uninterrupted():  # On a program's first call, Python runs after the donation.
             _, _, loss, aux, _ = stride.advance(program, fixed, args)
-        if job.keeps_state_types:
+            self._write_back()
+        if job.keeps_state_types and not call:
             stride.steps[signature] = program, fixed, job
         if stride.has_failed(loss):
             raise self._failure(args)
+        if call:
+            aux, changes = aux
+            call.write(changes)
         return (loss, aux) if self._has_aux else loss
 
     def _gradients(self, now: Snapshot, args: tuple[Any, ...]) -> tuple[Job, Outcome, Any]:
@@ -399,6 +453,10 @@ class Trainer:
             f"{float(loss):.6g}, and {found}. The weights and all state are as they were before "
             "it. Look at this batch, or lower the learning rate."
         )
+
+
+def _keywords(state: Any, key: Any) -> tuple[str, ...]:
+    return tuple(name for name, x in (("state", state), ("key", key)) if x is not None)
 
 
 def _is_cached(args: tuple[Any, ...]) -> bool:
