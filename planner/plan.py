@@ -1,7 +1,7 @@
 """A planned step, as users call and inspect it."""
 
 import functools
-import html
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +13,12 @@ from planner.errors import PlanError
 from planner.files.archive import Folder
 from planner.files.plan_file import save_plan
 from planner.parts import as_part, part_of
+from planner.pictures.markup import save_page
+from planner.pictures.plan_view import draw_plan
 from planner.pipeline import Program
-from planner.report.explain import explain
 from planner.report.layers import Layers
 from planner.report.summary import Report
-from planner.report.table import format_html, format_text
+from planner.report.table import format_text
 from planner.runner import Runner
 from planner.trees import call_names, call_types
 
@@ -114,7 +115,7 @@ class Plan:
 
     def why(self, name: str) -> str:
         """Why a parameter has a gradient, or a layer backward work, or not."""
-        return explain(self._program, self.graph, name)
+        return self.report.why(name)
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
@@ -130,7 +131,10 @@ class Plan:
 
     @functools.cached_property
     def report(self) -> Report:
-        return Report(self._program, self.graph, lambda: self.compiled)
+        def compile_other(program: Program) -> jax.stages.Compiled:
+            return Plan(program, self.shapes, self._replan).compiled
+
+        return Report(self._program, self.graph, lambda: self.compiled, compile_other)
 
     @property
     def notes(self) -> list[str]:
@@ -140,4 +144,8 @@ class Plan:
         return "\n".join([format_text(self.report), *self.notes])
 
     def _repr_html_(self) -> str:
-        return format_html(self.report) + "".join(f"<p>{html.escape(x)}</p>" for x in self.notes)
+        return draw_plan(self.report, *self.notes)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes what a notebook shows of the plan as one file."""
+        save_page(path, "A planned step", draw_plan(self.report, *self.notes))

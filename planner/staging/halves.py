@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ir import primitives
 from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Value
+from ir.sources import user_line
 from planner.api import LossFunction, Options
 from planner.budget import fit_budget
 from planner.derivatives import Derivatives
@@ -325,5 +326,5 @@ def _why_trivial(rows: Rows) -> str:
     op = max(rows.ends, key=lambda op: max(v.size for v in op.inputs if v in rows.axes))
     return (
         f"the frozen prefix ends in {op.origin.layer!r}, at {rows.ends[op]}, and too little work "
-        "comes before that to be worth storing"
+        f"comes before its {op.name}, at {user_line(op) or 'an unknown line'}, to be worth storing"
     )
