@@ -19,6 +19,7 @@ from planner.parts import Index
 from planner.pipeline import Program, make_program
 from planner.plan import Plan
 from planner.selection import Chosen, require_any, select
+from planner.sharding.placement import placement_of
 from planner.sizes import parse_budget
 from planner.switches import raw_switches, read_switches
 from planner.target import Target, target_for
@@ -109,9 +110,11 @@ def make_plan(
         model = trace(loss_fn, params, args, options.has_aux)
         pairs = zip(model.paths, choices, strict=True)
         selected = {v: part if isinstance(part, Index) else None for v, part in pairs if part}
-        place = target_for(jax.tree.leaves((params, args)))
+        leaves = jax.tree.leaves((params, args))
+        place = target_for(leaves)
         if target is not None:
             place = replace(target, platform=place.platform, is_one_device=place.is_one_device)
+            place = replace(place, placement=placement_of(leaves, target.placement))
         return make_program(model, selected, switches, place)
 
     leaves, structure = jax.tree.flatten((params, *args))

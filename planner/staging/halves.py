@@ -31,6 +31,7 @@ from planner.pipeline import Program, make_program
 from planner.plan import Plan
 from planner.report.table import format_bytes
 from planner.selection import select
+from planner.sharding.hosts import to_host
 from planner.sizes import parse_budget
 from planner.staging.cheapest import after, cheapest_cut, work
 from planner.staging.matching import find_twins
@@ -130,7 +131,7 @@ class Staged:
             batch = jax.tree.map(lambda array, rows=rows: array[rows], args)
             (_, results), _ = self._prefix_plan(params, *batch, *self.steady(state))
             for array, result in zip(features, results, strict=True):
-                array[start : start + self.batch_size] = np.asarray(result)[: count - start]
+                array[start : start + self.batch_size] = to_host(result)[: count - start]
         return features
 
     def rest(self, params: Any, features: Sequence[Any], *args: Any, **keywords: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from planner.files.tensors import bytes_of, on_host
 from planner.parts import part_of
+from planner.sharding.hosts import to_host
 from planner.training.regions import Parts, Region, overlay
 from planner.training.snapshot import Snapshot
 
@@ -35,7 +36,7 @@ class Base:
             if k not in now.optimizer.records:
                 leaves[k] = original
             elif isinstance(original, np.ndarray | np.generic):
-                values = np.asarray(leaves[k])
+                values = to_host(leaves[k])
                 leaves[k] = np.where(values == original.astype(values.dtype), original, values)
         return leaves
 
@@ -51,13 +52,13 @@ class Base:
             return
         for k, region in parts:
             if not now.optimizer.covers(k, region, now.leaves[k].shape):
-                values = np.array(part_of(np.asarray(now.leaves[k]), region))
+                values = np.array(part_of(to_host(now.leaves[k]), region))
                 self._thawed.setdefault(k, []).insert(0, (region, values))
 
     def rewound(self, k: int, now: Snapshot) -> Any:
         """The leaf without the training that began after the first checkpoint."""
         layers = (self._thawed or {}).get(k)
-        return overlay(np.array(now.leaves[k]), layers) if layers else now.leaves[k]
+        return overlay(np.array(to_host(now.leaves[k])), layers) if layers else now.leaves[k]
 
     def fingerprint(
         self, k: int, leaf: Any, trained: Sequence[Region], now: Snapshot
@@ -66,7 +67,7 @@ class Base:
         if None in trained:
             return None
         if trained:
-            return _digest(overlay(np.array(leaf), [(region, 0) for region in trained]))
+            return _digest(overlay(np.array(to_host(leaf)), [(region, 0) for region in trained]))
         if k in now.optimizer.records:
             return _digest(leaf)
         if k not in self._fingerprints:

@@ -1,17 +1,18 @@
 """Trains the selected parameters with an Optax optimizer, and leaves the rest alone."""
 
 import contextlib
-import functools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.adapters.calls import Call
 from planner.errors import PlanError
 from planner.files.names import some_names
 from planner.layer_graph import LayerGraph
@@ -22,11 +23,12 @@ from planner.training import gradients
 from planner.training.arrays import on_device, without_weak_type
 from planner.training.base import Base
 from planner.training.batches import Batches, Examples, Position, source_of
-from planner.training.binding import Binding
+from planner.training.binding import Binding, Boxed
 from planner.training.cache import Cache, parse_limit
 from planner.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from planner.training.devices import Devices
 from planner.training.interrupts import uninterrupted
-from planner.training.objective import Features, Job, Objective, Outcome, check_callable
+from planner.training.objective import Features, Halves, Job, Objective, Outcome, check_callable
 from planner.training.optimizer import Optimizer
 from planner.training.programs import Programs
 from planner.training.progress import History, progress_bar
@@ -34,7 +36,7 @@ from planner.training.regions import Parts
 from planner.training.signature import signature_reader
 from planner.training.snapshot import Snapshot
 from planner.training.stride import Stride
-from planner.trees import param_paths
+from planner.trees import merge, param_paths
 
 
 class NonFiniteError(PlanError):
@@ -45,6 +47,7 @@ class Trainer:
     """`loss_fn(params, *args)` also gets `state` and a fresh `key` as keywords, if they are given.
 
     With `state`, it returns `(loss, new_state)`, or `(loss, (new_state, aux))` with `has_aux`.
+    With `mesh`, batches and the optimizer's state for large weights are split over its devices.
     `check_finite=False` lets NaNs through to the optimizer, and lets steps run ahead of the host.
     Frozen batch norm runs on its stored statistics, unless `adapt_statistics` is set.
     """
@@ -64,8 +67,6 @@ class Trainer:
         check_finite: bool = True,
         adapt_statistics: bool = False,
     ) -> None:
-        if mesh is not None:
-            raise PlanError("Trainer cannot spread training over a mesh. Leave mesh=None.")
         self._keywords = _keywords(state, key)
         self._binding = binding = Binding(params, trainable, state, adapt_statistics)
         self._is_live, self._adapter_seen = binding.adapter.is_live, binding.adapter
@@ -73,7 +74,9 @@ class Trainer:
         self._paths = param_paths(params)
         leaves, self._structure = jax.tree.flatten(on_device(params, "params"))
         self._base = Base(binding.stored_names, jax.tree.leaves(params), leaves)
-        self._optimizer = Optimizer(optimizer, self._structure.unflatten(leaves))
+        self._devices = Devices(mesh, leaves)
+        split_over = self._devices.batch_axes
+        self._optimizer = Optimizer(optimizer, self._structure.unflatten(leaves), split_over)
         self._programs = Programs(self._structure, check_finite)
         self._has_aux, self._check_finite = has_aux, check_finite
         self._objective_options = _keywords(state, key), has_aux, parse_budget(memory_budget)
@@ -84,6 +87,7 @@ class Trainer:
         self._lent = set(map(id, leaves))  # Arrays that others may hold are never donated.
         state = jax.tree.map(without_weak_type, on_device(state, "state"))
         self._current: Snapshot | Stride = Snapshot(leaves, state, _checked_key(key))
+        self._gather(())
         self._position, self._history, self._cache = Position(), History(), Cache()
         self._objective = self._objective_of(loss_fn)
         self._graph: LayerGraph | None = None
@@ -101,7 +105,8 @@ class Trainer:
 
     @property
     def state(self) -> Any:
-        return jax.tree.map(lambda leaf: leaf, self._binding.user_state(self._peek().state))
+        state = self._binding.user_state(self._peek().state)
+        return jax.tree.map(lambda leaf: leaf, self._devices.shown(state))
 
     @property
     def opt_state(self) -> Any:
@@ -122,6 +127,7 @@ class Trainer:
         self._follow()
         held = self._peek().gradients
         entries = {k: as_part(pending.mean, pending.region) for k, pending in held.items()}
+        entries = self._devices.shown(entries)
         return self._binding.grads([*map(entries.get, range(len(self._paths)))]) if held else None
 
     @property
@@ -152,9 +158,12 @@ class Trainer:
         """`backward` then `update`, in one compiled program. Returns the loss, or `(loss, aux)`."""
         if self._graph is not None or self._is_live:
             self._follow()
+        given = args
+        if self._devices.mesh is not None:
+            args = self._devices.split(args)
         stride, signature = self._current, self._signature(args)
         if type(stride) is not Stride or (known := stride.steps.get(signature)) is None:
-            return self._first_step(signature, args)
+            return self._first_step(signature, given)
         program, fixed, self._job = known
         _, _, loss, aux, _ = stride.advance(program, fixed, args)
         if stride.has_failed(loss):
@@ -165,8 +174,8 @@ class Trainer:
         """Adds this batch's gradient to a weighted mean. With weight 0, it changes nothing."""
         weight = _checked_weight(weight)
         self._follow()
+        args, call = self._placed(args)
         now = self._settle()
-        args, call = self._binding.open_args(args)
         job, outcome, is_finite = self._gradients(now, args)
         aux, changes = outcome.aux if call else (outcome.aux, {})
         if weight:
@@ -285,13 +294,30 @@ class Trainer:
         self, source: Examples | Batches, epochs: int, limit: int | None, progress: bool | None
     ) -> None:
         self._follow()
+        self._gather(())
         now = self._peek()
         params = self._structure.unflatten(now.leaves)
-        halves_for = functools.partial(
-            self._objective.halves, self._selection, params, now.state, now.key
-        )
+
+        def halves_for(batch: Any) -> Halves:
+            batch = self._devices.split(batch)
+            return self._objective.halves(self._selection, params, now.state, now.key, batch)
+
         self._cache.prepare(source, halves_for, now.state, epochs, limit)
         self._cache.fill(source, params, now.state, progress)
+
+    def _placed(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], Call | None]:
+        """The arguments as the programs take them, and where changes go if any is a model."""
+        args, call = self._binding.open_args(args)
+        is_data = [not isinstance(arg, Boxed) for arg in args]
+        args = tuple(merge(args, is_data, self._devices.split(tuple(compress(args, is_data)))))
+        self._gather(args)
+        return args, call
+
+    def _gather(self, args: tuple[Any, ...]) -> None:
+        """Brings the trainer's arrays to the mesh that a call with `args` runs on."""
+        now = self._peek()
+        if (moved := self._devices.gather(now, args, self._lent)) is not now:
+            self._current = moved
 
     def _peek(self) -> Snapshot:
         """The present. The next step may donate its weights and moments."""
@@ -330,7 +356,7 @@ class Trainer:
     def _lend_params(self) -> Any:
         now = self._settle()
         self._lent.update(map(id, now.leaves))
-        return self._binding.params(self._base.as_given(now), now.state)
+        return self._binding.params(*self._devices.shown((self._base.as_given(now), now.state)))
 
     def _write_back(self) -> None:
         if self._is_live:
@@ -376,12 +402,12 @@ class Trainer:
             self._graph_seen = graph.revision, flags
 
     def _first_step(self, signature: Hashable, args: tuple[Any, ...]) -> Any:
-        now = self._peek()
-        if now.gradients:
+        if self._peek().gradients:
             result = self.backward(*args)
             self.update()
             return result
-        args, call = self._binding.open_args(args)
+        args, call = self._placed(args)
+        now = self._peek()
         job = self._job_for(now, args)
         stride = self._stride(job.parts)
         del now  # It may hold the arrays that the stride has copied.

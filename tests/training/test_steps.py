@@ -99,7 +99,7 @@ def test_state_without_aux_returns_the_bare_loss():
         (lambda w: w, {"key": jax.random.key(0)}, "no keyword 'key'"),
         (lambda w, key: w, {"key": 0}, "jax.random.key"),
         (lambda w, state: w, {"state": {"name": "text"}}, "state/name is a str"),
-        (lambda w: w, {"mesh": "mesh"}, "mesh=None"),
+        (lambda w: w, {"mesh": "mesh"}, "jax.sharding.Mesh"),
         (lambda w: w, {"memory_budget": "lots"}, "not a size"),
     ],
 )
