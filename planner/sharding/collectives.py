@@ -1,33 +1,14 @@
 """The ops by which shards talk. They have no links, so no pass puts one in a loop."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jax import lax
 
 from ir.builder import Builder
-from ir.graph import Op, Value
+from ir.calls import Call
+from ir.graph import Value
 from planner.sharding.placement import Axes
-
-
-@dataclass(frozen=True)
-class Call:
-    """Stands where a primitive would, for a function that can be traced only on a mesh."""
-
-    name: str
-    function: Callable[..., Any]
-    multiple_results = False
-
-    def get_bind_params(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
-        return params
-
-    def bind(self, *operands: Any, **params: Any) -> Any:
-        return self.function(*operands, **params)
-
-    def add(self, builder: Builder, operands: list[Value], result: Value, **params: Any) -> Value:
-        return builder.keep(Op(self, tuple(operands), (result,), params, builder.origin))[0]
 
 
 def _psum(array: Any, *, axes: Axes) -> Any:

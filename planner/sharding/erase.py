@@ -12,10 +12,11 @@ from jax.sharding import NamedSharding
 
 from ir import compat
 from ir.builder import Builder, rewrite
+from ir.calls import Call
 from ir.graph import Const, Graph, Op, Value
 from ir.jaxpr import from_jaxpr
 from planner.emit import run_graph
-from planner.sharding.collectives import PSUM, Call
+from planner.sharding.collectives import PSUM
 from planner.sharding.placement import automatic
 from planner.sharding.varying import Typed
 

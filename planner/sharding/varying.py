@@ -9,8 +9,9 @@ from jax import lax
 
 from ir import compat
 from ir.builder import Builder
+from ir.calls import Call
 from ir.graph import Const, Graph, Op, Value
-from planner.sharding.collectives import ALL_GATHER, AXIS_INDEX, PSUM, Call
+from planner.sharding.collectives import ALL_GATHER, AXIS_INDEX, PSUM
 
 Varying = frozenset[str]  # the mesh axes along which a value may differ
 NOWHERE: Varying = frozenset()
