@@ -22,10 +22,10 @@ _Span = tuple[int, int]
 
 
 class MaskedBlocks:
-    def __init__(self, piecewise: Piecewise, target: Target) -> None:
+    def __init__(self, piecewise: Piecewise, target: Target, packs_rows: bool) -> None:
         self._piecewise, self._pieces = piecewise, piecewise.pieces
         self._producer = piecewise.builder.producer
-        self._target = target
+        self._target, self._packs_rows = target, packs_rows
         self.read_once: set[Value] = set()  # the new graph's values that have one reader
 
     def rewrite(self, op: Op, masking: Masking) -> list[Value] | None:
@@ -58,9 +58,10 @@ class MaskedBlocks:
         """Stripes of rows, each with the keys that it may see; none if that does not pay."""
         target, visible, size = self._target, masking.visible, op.outputs[0].size
         examples = op.outputs[0].shape[0] if masking.row_axis else 1
-        if not masking.softmax_shift and examples > 1 and len(visible) < target.long_sequence:
-            return []  # Blocks would hide the padding from `compact`, which saves more.
         shared_edges = self._shared_rows(op.inputs[masking.scores], masking.row_axis)
+        is_short = not masking.softmax_shift and len(visible) < target.long_sequence
+        if examples > 1 and (is_short or (self._packs_rows and not shared_edges)):
+            return []  # Blocks would hide the padding from `compact`, which saves more.
         choices = []
         for count in range(1, _MOST_ROW_BLOCKS + bool(masking.softmax_shift)):
             even = (len(visible) * k // count for k in range(count + 1))

@@ -19,28 +19,32 @@ from planner.passes.piecewise import Piecewise
 from planner.target import Target
 
 
-def share(graph: Graph, target: Target) -> Graph:
+def share(graph: Graph, target: Target, packs_rows: bool = False) -> Graph:
+    """With `packs_rows`, attention is left in one piece for `compact`."""
+
     @functools.cache
     def differentiated() -> set[Value]:
         return reachable(gradient_view(graph).reverse(copy=False), graph.outputs[:1])
 
-    return remove_dead_code(_sweep(graph, target, differentiated))
+    return remove_dead_code(_sweep(graph, target, packs_rows, differentiated))
 
 
-def _sweep(graph: Graph, target: Target, differentiated: Callable[[], set[Value]]) -> Graph:
+def _sweep(
+    graph: Graph, target: Target, packs_rows: bool, differentiated: Callable[[], set[Value]]
+) -> Graph:
     consumers = graph.consumers()
     for value in graph.outputs:  # The caller reads it too.
         consumers.setdefault(value, []).append(Op(lax.copy_p, (value,), (value,)))
     masks = MaskFinder(graph.producers(), consumers)
     piecewise = Piecewise()
-    builder, blocks = piecewise.builder, MaskedBlocks(piecewise, target)
+    builder, blocks = piecewise.builder, MaskedBlocks(piecewise, target, packs_rows)
     softmax_shifts: set[Op | None] = set()
     for op in graph.ops:
         builder.origin = op.origin
         piecewise.is_shift = op in softmax_shifts
         # Tied maxima share a gradient evenly, which a maximum of maxima would not do.
         piecewise.splits_max = op.name == "reduce_max" and op.outputs[0] not in differentiated()
-        regions = (_sweep(region, target, differentiated) for region in op.regions)
+        regions = (_sweep(region, target, packs_rows, differentiated) for region in op.regions)
         resolved = builder.resolved(op).with_regions(regions)
         masking = masks.masking(op)
         if masking and (in_blocks := blocks.rewrite(resolved, masking)):
