@@ -108,6 +108,11 @@ class Linker:
         outputs = tuple(env.get(value, value) for value in body.outputs)
         return result.with_regions([Graph(tuple(env[v] for v in body.inputs), tuple(ops), outputs)])
 
+    def inside(self, op: Op, link: Link) -> tuple["Linker", Cut, Mapping[Value, int | None]]:
+        """For a link of a scan: how it cuts the body, and each value's axis there, or `SUM`."""
+        cut = self._body_cuts[op, link]
+        return self._bodies[op], cut, _body_states(op, cut) or {}
+
     def _scan_link(self, op: Op, position: int, axis: int) -> Link | None:
         """A scan is cut when its whole body is, with no piece reading another."""
         (body,) = op.regions

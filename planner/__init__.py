@@ -1,6 +1,7 @@
 """Plans the backward pass of a partly frozen JAX model ahead of time."""
 
 from planner.api import compile, grad, value_and_grad
+from planner.comparison import Comparison, compare
 from planner.errors import GradientMismatchError, PlanError, PlanWarning
 from planner.files.loaded_plan import LoadedPlan, load
 from planner.layer_graph import LayerGraph
@@ -9,14 +10,17 @@ from planner.lora.peft import export_lora
 from planner.lora.weight import LoraWeight
 from planner.parts import Slice
 from planner.plan import Plan
+from planner.report.choices import LoraChoice
 from planner.staging.halves import Staged, stage
 from planner.training.trainer import NonFiniteError, Trainer
 from planner.updates import apply_updates
 
 __all__ = [
+    "Comparison",
     "GradientMismatchError",
     "LayerGraph",
     "LoadedPlan",
+    "LoraChoice",
     "LoraWeight",
     "NonFiniteError",
     "Plan",
@@ -27,6 +31,7 @@ __all__ = [
     "Trainer",
     "add_lora",
     "apply_updates",
+    "compare",
     "compile",
     "export_lora",
     "grad",

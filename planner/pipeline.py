@@ -16,7 +16,7 @@ from ir.verify import MalformedGraphError, verify
 from planner.derivatives import Derivatives
 from planner.errors import PlanError
 from planner.parts import Index
-from planner.passes.compact import compact, may_have_dead_rows
+from planner.passes.compact import Compaction, weighs_rows
 from planner.passes.differentiate import Joint, differentiate
 from planner.passes.fence import fence
 from planner.passes.inline import inline_calls
@@ -30,7 +30,7 @@ from planner.passes.reorder import reorder
 from planner.passes.share import share
 from planner.passes.simplify import simplify, simplify_indexing
 from planner.passes.split import split
-from planner.passes.tile import tile_batch
+from planner.passes.tile import BatchLoops
 from planner.passes.tile_regions import tile_regions
 from planner.passes.unflatten import unflatten
 from planner.sharding.launch import Launch
@@ -91,7 +91,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     # Under explicit sharding an op's parameters name layouts, which a rewrite would not keep.
     is_rewritable = not any(value.is_on_mesh for value in graph.inputs)
     if is_rewritable:
-        graph = passes.prepare(graph, selected, target)
+        graph = passes.prepare(graph, model.data, selected, target)
 
     derivatives = Derivatives()
     activity = prune(graph, list(selected), derivatives)
@@ -129,12 +129,15 @@ class _Passes:
     disabled: frozenset[str]
     recorder: "_Recorder"
 
-    def prepare(self, graph: Graph, selected: Selection, target: Target) -> Graph:
+    def prepare(
+        self, graph: Graph, data: Sequence[Value], selected: Selection, target: Target
+    ) -> Graph:
         parts = {v: index.box(v.shape) for v, index in selected.items() if index is not None}
         graph = self._run("simplify", lambda graph: unflatten(simplify_indexing(graph)), graph)
         graph = self._run("split", split, graph, parts)
         graph = self._run("reorder", reorder, graph, Phase.FORWARD, target)
-        graph = self._run("share", share, graph, target)
+        packs_rows = self.disabled.isdisjoint({"tile", "compact"}) and weighs_rows(graph, data)
+        graph = self._run("share", share, graph, target, packs_rows)
         return self._run("recompute", checkpoint_scans, graph, target)
 
     def improve(self, graph: Graph, target: Target) -> Graph:
@@ -145,10 +148,14 @@ class _Passes:
         return self._run("recompute", recompute, graph, target)
 
     def loop(self, graph: Graph, data: Sequence[Value], target: Target) -> Graph:
-        compacts = "compact" not in self.disabled and may_have_dead_rows(graph, data, target)
-        graph = self._run("tile", tile_batch, graph, data, target, compacts)
-        if compacts:
-            graph = self._run("compact", compact, graph, data, target)
+        if "tile" in self.disabled:
+            return graph
+        batch = BatchLoops(graph, data, target)
+        rows = None if "compact" in self.disabled else Compaction(batch, data, target)
+        graph, blocks = batch.tile(packs_rows=bool(rows and rows.packs_rows))
+        graph = self.record("tile", graph)
+        if rows:
+            graph = self.record("compact", rows.write(graph, blocks))
         return self._run("tile", tile_regions, graph, target)
 
     def finish(self, graph: Graph, target: Target) -> Graph:

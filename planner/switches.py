@@ -16,6 +16,7 @@ PASS_NAMES = (
     "narrow",
     "lower",
     "recompute",
+    "shard",
     "tile",
     "compact",
     "stage",

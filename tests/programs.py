@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
+from tests import padded_layers  # noqa: F401 (it adds to the tables)
 from tests.helpers import by_path, normal
 from tests.program_layers import HEADS, LAYERS, STEMS, VOCABULARY
 
@@ -166,6 +167,23 @@ programs = st.builds(
     stem=st.sampled_from(list(STEMS)),
     layers=st.lists(st.sampled_from(_LAYER_NAMES), min_size=2, max_size=5).map(tuple),
     head=st.sampled_from([*HEADS, "classifier", "language_model"]),
+    freeze=st.sampled_from(list(FREEZES)),
+    has_aux=st.booleans(),
+    seed=st.integers(0, 9999),
+)
+
+_PADDED_LAYERS = [
+    *["masked_attention"] * 4,
+    *("scanned_attention", "zeroed_padding", "dense", "gated_mlp", "lora", "rotary"),
+    *("grouped_attention", "library_attention", "norm", "dropout"),
+]
+
+padded_programs = st.builds(
+    Program,
+    shape=st.tuples(*map(st.sampled_from, ([8, 9, 7, 12, 4, 2], [9, 12, 8, 5], [4, 6]))),
+    stem=st.sampled_from(["embedding", "counted_positions", "class_token", "features"]),
+    layers=st.lists(st.sampled_from(_PADDED_LAYERS), min_size=1, max_size=4).map(tuple),
+    head=st.sampled_from(["pooled", "tagged"]),
     freeze=st.sampled_from(list(FREEZES)),
     has_aux=st.booleans(),
     seed=st.integers(0, 9999),

@@ -1,6 +1,7 @@
 """Padding and ignored labels are skipped at run time, and one plan serves every mask."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import jax
@@ -10,8 +11,9 @@ import pytest
 
 import planner
 from planner import cost
+from planner.emit import run_graph, run_op
 from planner.target import Target
-from tests.helpers import assert_matches, by_path, normal, ops, reference, switches
+from tests.helpers import Reference, assert_matches, by_path, normal, ops, switches, with_gradient
 
 BATCH, LENGTH, WIDTH, WORDS = 7, 16, 8, 96
 LOWEST = float(np.finfo(np.float32).min)
@@ -46,8 +48,12 @@ class SmallMachine(Target):
 
 
 @pytest.fixture(autouse=True)
-def small_machine():
-    with mock.patch("planner.api.target_for", lambda *_: SmallMachine()):
+def small_machine(quick_compiles):
+    with (
+        mock.patch("planner.api.target_for", lambda *_: SmallMachine()),
+        # In models this small, pooling for four examples a slot is much of the work.
+        mock.patch("planner.passes.compact._MOST_DENSE_SLOWDOWN", 10),
+    ):
         yield
 
 
@@ -88,24 +94,42 @@ def masked_mean(hidden, mask):
 TOKENS = np.random.default_rng(0).integers(WORDS, size=(BATCH, LENGTH))
 
 
-def chain(plan):
-    """The operations a tile of each outermost loop whose length the data decides."""
-    loops = [op for op in plan.runner.program.graph.ops if op.name == "while"]
-    return [sum(map(cost.count_flops, op.regions[0].ops)) for op in loops]
+@functools.lru_cache(1)
+def _watched(plan):
+    graph, counts = plan.runner.program.graph, []
+    (attempt,) = (op for op in graph.ops if op.name == "while")
+
+    def watching(op, captured, operands):
+        results = run_op(op, captured, operands)
+        if op.name == "while" and op in attempt.regions[0].ops:
+            jax.debug.callback(lambda slots: counts.append(int(slots)), results[-2])
+        return results
+
+    def step(*leaves):
+        with mock.patch("planner.emit.run_op", watching):
+            return run_graph(graph, {}, *leaves)
+
+    return jax.jit(step), counts
 
 
-def tiles_run(plan, *args):
-    """How many tiles each of those loops finishes."""
-    graph = plan.runner.program.graph
-    counters = tuple(op.outputs[-2] for op in graph.ops if op.name == "while")
-    counting = dataclasses.replace(graph, outputs=counters)
-    done = jax.jit(lambda *leaves: planner.emit.run_graph(counting, {}, *leaves))
-    return np.diff([0, *done(*jax.tree.leaves(args))]).tolist()
+def runs(plan, *args):
+    """The slots that each run of the loop over packed tiles fills."""
+    step, counts = _watched(plan)
+    counts.clear()
+    jax.block_until_ready(step(*jax.tree.leaves(args)))
+    jax.effects_barrier()
+    return list(counts)
+
+
+@functools.lru_cache(1)
+def _plain(loss, has_aux):
+    return jax.jit(jax.value_and_grad(loss, has_aux=has_aux))
 
 
 def assert_exact(plan, loss, params, *args, has_aux=False):
-    paths = [path for path, entry in by_path(plan.trainable(params)).items() if entry is not None]
-    expected = reference(loss, params, *args, paths=paths, has_aux=has_aux)
+    value, grads = _plain(loss, has_aux)(params, *args)
+    paths = with_gradient(plan.trainable(params))
+    expected = Reference(value, {path: by_path(grads)[path] for path in paths}, paths)
     assert_matches(plan(params, *args), expected)
 
 
@@ -113,26 +137,28 @@ def assert_exact(plan, loss, params, *args, has_aux=False):
 def test_one_plan_serves_every_mask(hide):
     loss, params = classifier(masked_mean, HIDE[hide]), make_params()
     plan = planner.compile(loss, params, TOKENS, RIGHT)
-    flops = chain(plan)
-    assert len(flops) > 2
-    assert flops == sorted(set(flops))
+    assert runs(plan, params, TOKENS, RIGHT) == [4]
     for name, mask in MASKS.items():
         if hide != "add -inf" or name != "one example empty":  # JAX gives NaN there
             assert_exact(plan, loss, params, TOKENS, mask)
 
 
-def test_tiles_take_the_shortest_loop_that_fits():
+def test_live_rows_fill_as_few_slots_as_they_can():
     params = make_params()
-    plan = planner.compile(classifier(first_token), params, TOKENS, RIGHT)
-    assert tiles_run(plan, params, TOKENS, RIGHT) == [4, 1, 1, 1]
-    assert tiles_run(plan, params, TOKENS, MASKS["none"]) == [0, 0, 0, BATCH]
-    assert plan.report.flops >= BATCH * chain(plan)[-1]
+    plan = planner.compile(classifier(masked_mean), params, TOKENS, RIGHT)
+    slots = {name: runs(plan, params, TOKENS, mask) for name, mask in MASKS.items()}
+    # 53 real tokens fill 4 slots of 16. An empty example attends to all of its keys.
+    assert slots == {
+        **{"right": [4], "left": [4], "holes": [3], "short": [2]},
+        **{"none": [BATCH], "one example empty": [5]},
+    }
+    assert plan.report.flops >= sum(map(cost.count_flops, plan.runner.program.untiled.ops))
 
 
-def test_scores_below_the_fill_send_tiles_the_dense_way():
+def test_scores_below_the_fill_run_again_with_every_row():
     loss, params = classifier(first_token), make_params()
     plan = planner.compile(loss, params, TOKENS, RIGHT, np.float32(0))
-    assert tiles_run(plan, params, TOKENS, RIGHT, np.float32(-1e10)) == [0, 0, 0, BATCH]
+    assert runs(plan, params, TOKENS, RIGHT, np.float32(-1e10))[1:] == [BATCH]
     assert_exact(plan, loss, params, TOKENS, RIGHT, np.float32(-1e10))
 
 
@@ -151,7 +177,7 @@ def test_a_shift_does_not_vouch_for_the_maximum_that_it_replaces():
 
     params = make_params()
     plan = planner.compile(loss, params, TOKENS, RIGHT, RIGHT)
-    assert tiles_run(plan, params, TOKENS, RIGHT, RIGHT)[0] > 0
+    assert runs(plan, params, TOKENS, RIGHT, RIGHT) == [2]
     assert_exact(plan, loss, params, TOKENS, MASKS["left"], RIGHT)
 
 
@@ -166,24 +192,81 @@ def test_nans_that_the_model_looks_for_are_kept():
     assert_exact(plan, loss, params, TOKENS, RIGHT, has_aux=True)
 
 
-def test_strict_promotion_rules_do_not_stop_the_chain():
+def test_strict_promotion_rules_do_not_stop_the_pass():
     loss = classifier(first_token)
     params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), make_params())
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        assert chain(planner.compile(loss, params, TOKENS, RIGHT))
+        assert ops(planner.compile(loss, params, TOKENS, RIGHT), "while")
 
 
 def test_dropout_draws_the_same_bits():
     loss, params = classifier(first_token, key=jax.random.key(3)), make_params()
     plan = planner.compile(loss, params, TOKENS, RIGHT)
-    assert tiles_run(plan, params, TOKENS, RIGHT)[0] > 0
+    assert runs(plan, params, TOKENS, RIGHT) == [4]
     assert_exact(plan, loss, params, TOKENS, RIGHT)
 
 
-@pytest.mark.parametrize("pool", [lambda h, _: h.mean(1), lambda h, _: h[:, -1]])
+@pytest.mark.parametrize(
+    "pool", [lambda h, _: h.mean(1), lambda h, _: h[:, -1], lambda h, _: h.max(1)]
+)
 def test_padding_that_leaks_is_computed(pool):
     loss, params = classifier(pool), make_params()
     assert_exact(planner.compile(loss, params, TOKENS, RIGHT), loss, params, TOKENS, RIGHT)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda hidden, mask: hidden[jnp.arange(BATCH), mask.sum(1) - 1],
+        lambda hidden, mask: jnp.einsum("btd,bt->bd", hidden, mask / LENGTH),
+        lambda hidden, mask: jnp.einsum(
+            "btd,bt->bd", hidden, jax.nn.softmax(jnp.where(mask, hidden[..., 0], -1e9))
+        ),
+    ],
+    ids=["last real token", "mean as a product", "attention"],
+)
+def test_other_poolings_skip_padding(pool):
+    loss, params = classifier(pool), make_params()
+    plan = planner.compile(loss, params, TOKENS, RIGHT)
+    assert runs(plan, params, TOKENS, RIGHT) == [4]
+    for name in ("left", "holes", "one example empty"):
+        assert_exact(plan, loss, params, TOKENS, MASKS[name])
+
+
+def test_stacked_blocks_with_padded_queries_hidden_skip_padding():
+    def loss(params, tokens, mask):
+        def block(x, weights):
+            scores = jnp.einsum("bqd,bkd->bqk", x @ weights["query"], x @ weights["key"]) / 8
+            shown = mask[:, :, None] & mask[:, None]
+            x = x + jax.nn.softmax(jnp.where(shown, scores, LOWEST)) @ (x @ weights["value"]) / 2
+            return x + jnp.tanh(x @ weights["mlp"]), None
+
+        hidden = jax.lax.scan(block, params["words"][tokens], params["blocks"])[0]
+        return jnp.square(masked_mean(hidden, mask) @ params["head"]).mean()
+
+    params = make_params()
+    params["blocks"] = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params["blocks"])
+    plan = planner.compile(loss, params, TOKENS, RIGHT)
+    assert runs(plan, params, TOKENS, RIGHT) == [4]
+    for mask in MASKS.values():
+        assert_exact(plan, loss, params, TOKENS, mask)
+
+
+def test_one_examples_nan_stays_out_of_the_others_in_its_slot():
+    def loss(params, x, poison, mask):
+        (block, _) = params["blocks"]
+        scores = jnp.einsum("bqd,bkd->bqk", x @ block["query"], x @ block["key"])
+        weights = jax.nn.softmax(jnp.where(mask[:, None], scores, -1e9))
+        hidden = jnp.tanh(weights @ (x @ block["value"] + poison) @ block["mlp"])
+        errors = jnp.square(masked_mean(hidden, mask) @ params["head"]).sum(-1)
+        return errors.mean(), errors
+
+    params, x = make_params(), normal(1, BATCH, LENGTH, WIDTH)
+    poison = np.where(np.arange(BATCH) == 2, np.float32("nan"), 0)[:, None, None]
+    plan = planner.compile(loss, params, x, poison, RIGHT, trainable="blocks/0", has_aux=True)
+    assert runs(plan, params, x, poison, RIGHT) == [4, BATCH]
+    errors = plan(params, x, poison, RIGHT)[0][1]
+    assert np.flatnonzero(np.isnan(errors)).tolist() == [2]
 
 
 def test_aux_keeps_its_padded_rows():
@@ -221,8 +304,8 @@ def test_ignored_labels_skip_the_head_and_the_rows_after_them(weigh, uses_mask):
     loss, params = language_model(weigh, uses_mask), make_params()
     answers = np.where(RIGHT & (POSITIONS >= LENGTHS - 2), TOKENS, -100)
     plan = planner.compile(loss, params, TOKENS, RIGHT, answers, trainable=["words", "blocks"])
-    assert tiles_run(plan, params, TOKENS, RIGHT, answers)[0] == 4
-    assert len(ops(plan, "while")) > len(chain(plan))  # the head has loops of its own
+    assert runs(plan, params, TOKENS, RIGHT, answers) == [4]
+    assert len(ops(plan, "while")) == 3  # the head has a loop of its own
     for mask in MASKS.values():
         for labels in (answers, np.where(mask, TOKENS, -100), TOKENS, np.full_like(TOKENS, -100)):
             assert_exact(plan, loss, params, TOKENS, mask, labels)

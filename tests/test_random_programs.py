@@ -15,13 +15,13 @@ import planner
 from planner.switches import PASS_NAMES
 from planner.target import GPU
 from tests.helpers import assert_matches, by_path, fired_passes, forcing, reference, switches
-from tests.programs import Program, programs
+from tests.programs import Program, padded_programs, programs
 
 COUNT = int(os.environ.get("RANDOM_PROGRAMS", "10"))
 SEED = int(os.environ.get("RANDOM_SEED", "0"))
 PHASES = ["explicit", "generate"] + ["shrink"] * bool(os.environ.get("RANDOM_SHRINK"))
 
-REWRITES = [name for name in PASS_NAMES if name not in ("prune", "simplify", "stage")]
+REWRITES = [name for name in PASS_NAMES if name not in ("prune", "simplify", "shard", "stage")]
 # The least share of programs that each pass must change, or the comparison says little about it.
 LEAST_SHARE = {"simplify": 0.5, "narrow": 0.25, "lower": 0.5, "recompute": 0.5, "tile": 0.5}
 # The other passes need a certain layer, so these run whatever the seed, and give each one a turn.
@@ -29,6 +29,7 @@ STACK = Program((7, 4, 4), "features", ("stacked_scan",), "classifier", "stack t
 ADAPTERS = Program(
     (5, 4, 6), "embedding", ("soft_prompt", "lora", "lora"), "language_model", "adapters", True, 0
 )
+PADDED = Program((8, 9, 4), "embedding", ("masked_attention",), "tagged", "all", True, 1)
 
 
 def settings_for(program, fired):
@@ -95,9 +96,10 @@ def test_random_programs_match_jax():
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(programs)
+    @hypothesis.given(programs | padded_programs)
     @hypothesis.example(STACK)
     @hypothesis.example(ADAPTERS)
+    @hypothesis.example(PADDED)
     def run(program):
         fired.append(check_program(program))
         if len(fired) % 20 == 0:

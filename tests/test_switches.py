@@ -112,7 +112,7 @@ def test_dump_writes_the_program_after_each_pass_and_keeps_earlier_plans(tmp_pat
         files = sorted(folder.iterdir())
         assert "unpruned" in str(plan) and sorted(folder.iterdir()) == files
         mlp_plan("mid")
-    always_run = set(PASS_NAMES) - {"stage", "compact"}  # these need epochs, and a mask
+    always_run = set(PASS_NAMES) - {"stage", "shard"}  # these need epochs, and a mesh
     assert all(any(name in file.name for file in files) for name in always_run)
     assert "backward" not in files[0].read_text()
     assert files[-1].read_text().strip() == plan.program

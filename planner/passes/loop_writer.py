@@ -1,62 +1,51 @@
 """Writes loops into a graph, as scans over tiles."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import networkx as nx
 import numpy as np
 from jax import lax
-from jax.extend.core import primitives as jax_primitives
 
 from ir import primitives
 from ir.axes import SUM, Link
 from ir.builder import Builder
-from ir.constants import uniform_value
 from ir.cuts import Linker
 from ir.dead_code import remove_dead_code
-from ir.graph import Const, Graph, Op, Value
+from ir.graph import Graph, Op, Value
+from ir.regions import write_scan
+from planner.passes.loop_bodies import Body, Form, find_bodies
 from planner.passes.loops import Loop
 
-# A smaller value that every tile reads whole is computed once, ahead of the loop.
-_SMALLEST_REPEATED_BYTES = 32 << 10
-
-_Form = tuple[Value, int | None]  # a value, whole or cut along an axis
+# Adds what runs all of a loop's tiles. It takes and returns the loop's results so far.
+Driver = Callable[[Builder, Sequence[Value]], Sequence[Value]]
 
 
-def write_loops(
-    graph: Graph, linker: Linker, blocks: Mapping[Loop, int], indexed: bool = False
-) -> Graph:
-    """Each tile of a loop has `blocks[loop]` blocks; a smaller last tile takes the remainder.
+def write_loops(graph: Graph, linker: Linker, blocks: Mapping[Loop, int]) -> Graph:
+    """Each tile of a loop has `blocks[loop]` blocks; a smaller last tile takes the remainder."""
+    drivers = {
+        body.loop: functools.partial(_scan_tiles, body, blocks[body.loop])
+        for body in find_bodies(graph, linker, list(blocks))
+    }
+    return drive_loops(graph, linker, drivers)
 
-    An `indexed` loop scans over the numbers of each tile's blocks, which `compact` may reorder.
-    """
-    loop_of = {op: loop for loop in blocks for op in loop.links}
-    activations = _activations(graph)
+
+def drive_loops(graph: Graph, linker: Linker, drivers: Mapping[Loop, Driver]) -> Graph:
     builder = Builder()
-    for step in _schedule(graph, linker, loop_of):
-        if isinstance(step, Loop):
-            sources = _Sources(linker, loop_of, activations, step.cut.extent)
-            _write_loop(builder, step, blocks[step], sources, indexed)
-        else:
+    for step in _schedule(graph, linker, {op: loop for loop in drivers for op in loop.links}):
+        if not isinstance(step, Loop):
             builder.keep(step)
+            continue
+        # An op with no layer is the planner's own; the report looks inside it.
+        origin = builder.origin = next(iter(step.links)).origin._replace(layer="")
+        results = drivers[step](builder, starting_values(builder, step))
+        builder.origin = origin
+        rounded = map(builder.convert, results, (value.dtype for value in step.results))
+        builder.replace(list(step.results), list(rounded))
     return remove_dead_code(builder.finish(graph.inputs, graph.outputs))
-
-
-def is_indexed_loop(op: Op) -> bool:
-    return op.name == "scan" and not op.origin.layer and len(op.inputs[-1].shape) == 2
-
-
-def _activations(graph: Graph) -> set[Value]:
-    """The results of costly ops, and what is computed from them without growing."""
-    found: set[Value] = set()
-    for op in graph.ops:
-        largest = max((value.size for value in op.inputs if value in found), default=0)
-        is_costly = op.name not in primitives.CHEAP
-        found.update(value for value in op.outputs if is_costly or value.size <= largest)
-    return found
 
 
 def _schedule(graph: Graph, linker: Linker, loop_of: Mapping[Op, Loop]) -> list[Op | Loop]:
@@ -72,39 +61,8 @@ def _schedule(graph: Graph, linker: Linker, loop_of: Mapping[Op, Loop]) -> list[
     return list(nx.lexicographical_topological_sort(view, key=position.__getitem__))
 
 
-class _Sources:
-    """Decides which values from outside a loop are computed again in each tile."""
-
-    def __init__(
-        self, linker: Linker, loop_of: Mapping[Op, Loop], activations: set[Value], extent: int
-    ) -> None:
-        self.linker = linker
-        self._loop_of, self._activations, self._extent = loop_of, activations, extent
-
-    def recipe(self, value: Value, axis: int | None) -> tuple[Op, Link] | None:
-        op = self.linker.producer.get(value)
-        if op is None or op in self._loop_of or op.name not in primitives.CHEAP:
-            return None
-        # Following both sides of a residual sum would keep every earlier layer's result alive.
-        if sum(v in self._activations and v.nbytes >= value.nbytes for v in set(op.inputs)) > 1:
-            return None
-        if axis is not None:
-            link = self.linker.link_at(op, value, axis)
-            return (op, link) if link and link.extent % self._extent == 0 else None
-        # Converted or reordered weights would otherwise all be alive for the whole loop.
-        is_large = value.nbytes >= _SMALLEST_REPEATED_BYTES and op.name not in primitives.REDUCTIONS
-        is_uniform = uniform_value(value, self.linker.producer) is not None  # and should stay known
-        if is_large or is_uniform or op.name in primitives.VIEWS:
-            return op, Link((None,) * len(op.inputs), (None,) * len(op.outputs), 0)
-        return None
-
-
-def _write_loop(
-    builder: Builder, loop: Loop, blocks: int, sources: _Sources, indexed: bool
-) -> None:
-    # An op with no layer is the planner's own; the report looks inside it.
-    origin = builder.origin = next(iter(loop.links)).origin._replace(layer="")
-    trips, remainder = divmod(loop.cut.extent, blocks)
+def starting_values(builder: Builder, loop: Loop) -> list[Value]:
+    """A loop's results before its first tile."""
     seeds = {
         op.outputs[result]: op.inputs[operand]
         for op, link in loop.links.items()
@@ -117,131 +75,101 @@ def _write_loop(
             initial.append(builder.convert(builder.resolve(seeds[value]), dtype))
         else:
             initial.append(builder.zeros(value.shape, dtype))
-    starts = builder.call(_starts, trips=trips, blocks=blocks, indexed=indexed)
-
-    body = Builder()
-    captured: dict[Value, Value] = {}
-    carries = [Value(value.aval) for value in initial]
-    start = Value(jax.core.ShapedArray(starts.shape[1:], np.dtype(np.int32)))
-
-    def capture(value: Value) -> Value:
-        return value if isinstance(value, Const) else captured.setdefault(value, Value(value.aval))
-
-    updated = _Tile(body, loop, sources, capture, start, blocks).write(carries)
-    params = {"consts": len(captured), "carries": len(carries), "length": trips}
-    scan = Op(
-        jax_primitives.scan_p,
-        (*captured, *initial, starts),
-        tuple(Value(value.aval) for value in initial),
-        {**params, "reverse": False, "unroll": 1},
-        origin,
-        (body.finish((*captured.values(), *carries, start), updated),),
-    )
-    results: Sequence[Value] = builder.keep(scan)
-    if remainder:
-        start = builder.call(jnp.full, shape=(), fill_value=trips * blocks, dtype=np.int32)
-        results = _Tile(builder, loop, sources, builder.resolve, start, remainder).write(results)
-    builder.origin = origin
-    rounded = map(builder.convert, results, (value.dtype for value in loop.results))
-    builder.replace(list(loop.results), list(rounded))
+    return initial
 
 
-class _Tile:
-    def __init__(
-        self,
-        builder: Builder,
-        loop: Loop,
-        sources: _Sources,
-        capture: Callable[[Value], Value],
-        start: Value,
-        blocks: int,
-    ) -> None:
-        self._builder, self._loop, self._sources = builder, loop, sources
-        self._capture, self._start, self._blocks = capture, start, blocks
-        self._forms: dict[_Form, Value] = {}
+def _scan_tiles(
+    body: Body, blocks: int, builder: Builder, initial: Sequence[Value]
+) -> Sequence[Value]:
+    trips = body.loop.cut.extent // blocks
 
-    def write(self, carries: Sequence[Value]) -> list[Value]:
-        """Adds the tile's ops, and returns the carries with its share in them."""
-        held = dict(zip(self._loop.results, carries, strict=True))
-        for op, link in self._loop.links.items():
-            self._builder.origin = op.origin
-            seeded = {operand: held[op.outputs[result]] for result, operand in link.seeds}
-            forms = enumerate(zip(op.inputs, link.inputs, strict=True))
-            self._add(op, link, [seeded.get(k) or self._fetch(form) for k, form in forms])
-            for value, axis in zip(op.outputs, link.outputs, strict=True):
-                if value in held:
-                    share = self._forms[value, axis]
-                    held[value] = share if link.seeds else self._merge(held[value], share, axis)
-        return list(held.values())
+    def trip(inner: Builder, inputs: list[Value]) -> Sequence[Value]:
+        return write_tile(inner, body, inputs[-1], blocks, inputs[:-1])
 
-    def _merge(self, carry: Value, share: Value, axis: int | None) -> Value:
-        if axis is None:
-            return share
-        if axis == SUM:
-            return self._builder.call(lax.add, carry, share)
-        return self._builder.call(_put, carry, share, self._start, axis=axis, extent=self._extent)
-
-    @property
-    def _extent(self) -> int:
-        return self._loop.cut.extent
-
-    def _add(self, op: Op, link: Link, inputs: Sequence[Value]) -> None:
-        piece = self._sources.linker.piece(op, link, inputs, self._blocks, self._extent)
-        if link.outputs[0] == SUM and op.outputs[0].is_low_precision:
-            piece = self._in_float32(piece)
-        results = self._builder.keep(piece)
-        self._forms.update(zip(zip(op.outputs, link.outputs, strict=True), results, strict=True))
-
-    def _in_float32(self, op: Op) -> Op:
-        """A partial sum is never rounded to less than float32."""
-        inputs = [self._builder.convert(v, np.float32) if v.is_inexact else v for v in op.inputs]
-        if op.name == "scatter-add":
-            dims = op.params["dimension_numbers"]
-            self._builder.call(
-                lax.scatter_add, *inputs, dimension_numbers=dims, mode=op.params["mode"]
-            )
-            return self._builder.ops.pop()
-        params = dict(op.params)
-        if op.name in primitives.PRODUCTS:
-            params["preferred_element_type"] = np.dtype(np.float32)
-        output = Value(op.outputs[0].aval.update(dtype=np.dtype(np.float32)))
-        return replace(op, inputs=tuple(inputs), outputs=(output,), params=params)
-
-    def _fetch(self, wanted: _Form) -> Value:
-        pending = [wanted]
-        while pending:
-            form = pending[-1]
-            if form in self._forms:
-                pending.pop()
-            elif (recipe := self._sources.recipe(*form)) is None:
-                self._forms[form] = self._from_outside(*form)
-            else:
-                op, link = recipe
-                operands = list(zip(op.inputs, link.inputs, strict=True))
-                if missing := [operand for operand in operands if operand not in self._forms]:
-                    pending += missing
-                else:
-                    self._add(op, link, [self._forms[operand] for operand in operands])
-        return self._forms[wanted]
-
-    def _from_outside(self, value: Value, axis: int | None) -> Value:
-        whole = self._capture(value)
-        if axis is None:
-            return whole
-        sizes = {"extent": self._extent, "blocks": self._blocks}
-        return self._builder.call(_take, whole, self._start, axis=axis, **sizes)
+    starts = builder.call(_starts, trips=trips, blocks=blocks)
+    results = write_scan(builder, trip, initial, [starts], length=trips)
+    return write_remainder(builder, body, blocks, results)
 
 
-def _starts(*, trips: int, blocks: int, indexed: bool) -> Any:
-    numbers = jnp.arange(trips * blocks, dtype=np.int32).reshape(trips, blocks)
-    return numbers if indexed else numbers[:, 0]
+def write_remainder(
+    builder: Builder, body: Body, blocks: int, results: Sequence[Value]
+) -> Sequence[Value]:
+    """Adds the smaller tile that whole tiles of this size leave at the end, if they leave one."""
+    trips, remainder = divmod(body.loop.cut.extent, blocks)
+    if not remainder:
+        return results
+    start = builder.call(jnp.full, shape=(), fill_value=trips * blocks, dtype=np.int32)
+    return write_tile(builder, body, start, remainder, results)
+
+
+def write_tile(
+    builder: Builder, body: Body, start: Value, blocks: int, carries: Sequence[Value]
+) -> list[Value]:
+    """Adds a tile's ops, and returns the carries with its share in them.
+
+    `start` is the number of the tile's first block, or a vector of the numbers of them all.
+    """
+    extent = body.loop.cut.extent
+    held = dict(zip(body.loop.results, carries, strict=True))
+    forms: dict[Form, Value] = {}
+
+    def fetch(value: Value, axis: int | None) -> Value:
+        if (value, axis) in forms or axis is None:
+            return forms.get((value, axis), value)
+        taken = builder.call(take_blocks, value, start, axis=axis, extent=extent, blocks=blocks)
+        return forms.setdefault((value, axis), taken)
+
+    for op, link in body.steps:
+        builder.origin = op.origin
+        seeded = {operand: held[op.outputs[result]] for result, operand in link.seeds}
+        operands = enumerate(zip(op.inputs, link.inputs, strict=True))
+        inputs = [seeded.get(k) or fetch(*form) for k, form in operands]
+        shares = keep_piece(builder, body.linker.piece(op, link, inputs, blocks, extent), link)
+        forms.update(zip(zip(op.outputs, link.outputs, strict=True), shares, strict=True))
+        for value, axis, share in zip(op.outputs, link.outputs, shares, strict=True):
+            if value in held:
+                place = None if link.seeds else axis
+                held[value] = merge_share(builder, held[value], share, place, start, extent)
+    return list(held.values())
+
+
+def merge_share(
+    builder: Builder, carry: Value, share: Value, axis: int | None, start: Value, extent: int
+) -> Value:
+    if axis is None:
+        return share
+    if axis == SUM:
+        return builder.call(lax.add, carry, share)
+    return builder.call(_put_blocks, carry, share, start, axis=axis, extent=extent)
+
+
+def keep_piece(builder: Builder, op: Op, link: Link) -> Sequence[Value]:
+    """Adds an op for one tile. A partial sum is never rounded to less than float32."""
+    if link.outputs[0] != SUM or not op.outputs[0].is_low_precision:
+        return builder.keep(op)
+    inputs, params = list(op.inputs), dict(op.params)
+    if op.name in primitives.PRODUCTS:  # Matrix units sum narrow operands in float32 at full speed.
+        params["preferred_element_type"] = np.dtype(np.float32)
+    else:
+        inputs = [builder.convert(v, np.float32) if v.is_inexact else v for v in inputs]
+    if op.name == "scatter-add":
+        dims = op.params["dimension_numbers"]
+        return builder.call_many(
+            lax.scatter_add, *inputs, dimension_numbers=dims, mode=op.params["mode"]
+        )
+    output = Value(op.outputs[0].aval.update(dtype=np.dtype(np.float32)))
+    return builder.keep(replace(op, inputs=tuple(inputs), outputs=(output,), params=params))
+
+
+def _starts(*, trips: int, blocks: int) -> Any:
+    return jnp.arange(0, trips * blocks, blocks, dtype=np.int32)
 
 
 def _positions(numbers: Any, block: int) -> Any:
     return (numbers[:, None] * np.int32(block) + jnp.arange(block, dtype=np.int32)[None]).ravel()
 
 
-def _take(array: Any, start: Any, *, axis: int, extent: int, blocks: int) -> Any:
+def take_blocks(array: Any, start: Any, *, axis: int, extent: int, blocks: int) -> Any:
     block = array.shape[axis] // extent
     if start.ndim:
         return jnp.take(array, _positions(start, block), axis, mode="clip")
@@ -250,11 +178,11 @@ def _take(array: Any, start: Any, *, axis: int, extent: int, blocks: int) -> Any
     )
 
 
-def _put(array: Any, tile: Any, start: Any, *, axis: int, extent: int) -> Any:
+def _put_blocks(array: Any, tile: Any, start: Any, *, axis: int, extent: int) -> Any:
+    """A block whose number is past the end is dropped."""
     block = array.shape[axis] // extent
     if start.ndim:
-        index = (*[slice(None)] * axis, _positions(start, block))
-        return array.at[index].set(tile, mode="promise_in_bounds", unique_indices=True)
+        return array.at[(*[slice(None)] * axis, _positions(start, block))].set(tile, mode="drop")
     return lax.dynamic_update_slice_in_dim(
         array, tile, start * np.int32(block), axis, allow_negative_indices=False
     )

@@ -1,6 +1,6 @@
 """Divides cut ops into loops, such that no tile needs what another tile computes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,7 @@ from ir.axes import SUM, Link
 from ir.cuts import Cut, partial_sum_link
 from ir.graph import Graph, Op, Phase, Value
 from planner.passes.lower.convolutions import runs_well_in_loop
+from planner.target import Target
 
 
 @dataclass(eq=False)
@@ -29,9 +30,16 @@ class Loop:
         )
 
 
+def cut_rule(target: Target) -> Callable[[Op, Link], bool]:
+    """Only on the CPU do some convolutions slow down in a loop."""
+    return may_cut if target.platform == "cpu" else _cuts_exactly
+
+
 def may_cut(op: Op, link: Link) -> bool:
-    if not runs_well_in_loop(op):
-        return False
+    return runs_well_in_loop(op) and _cuts_exactly(op, link)
+
+
+def _cuts_exactly(op: Op, link: Link) -> bool:
     if not all(isinstance(value.dtype, np.dtype) for value in op.outputs):
         return False  # A loop has no zero to start an array of keys from.
     if link.outputs[0] != SUM:

@@ -6,13 +6,13 @@ finds the box that its readers need. Each op is then rebuilt for the overlap of 
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
-from ir import axes, primitives, windows
+from ir import axes, fused_attention, windows
 from ir.axes import SUM, Link
 from ir.builder import Builder
 from ir.constants import uniform_value
@@ -21,13 +21,7 @@ from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Op, Phase, Value
 from ir.windows import Box, Window
 from planner.passes.narrow_rows import needed_rows, on_rows, row_axis
-
-
-class _Placement(NamedTuple):
-    """An op that only puts operands at offsets in its result, with zeros around them."""
-
-    pieces: list[tuple[Value, Sequence[int]]]
-    axis: int = 0  # along which several pieces follow each other
+from planner.passes.placements import Placement, placement_of
 
 
 class _Share(NamedTuple):
@@ -38,76 +32,42 @@ class _Share(NamedTuple):
     rows: tuple[int, Window] | None = None  # of an indexed table: how many it had, and those kept
 
 
-def narrow(graph: Graph, dead_rows: Iterable[Value] = ()) -> Graph:
-    """The zeros in `dead_rows` spread through the forward pass too."""
+def narrow(graph: Graph) -> Graph:
     ops = [op.with_regions(map(narrow, op.regions)) for op in graph.ops]
     graph = Graph(graph.inputs, tuple(ops), graph.outputs)
-    supports = _Supports(graph, dead_rows)
+    supports = _Supports(graph)
     return remove_dead_code(_Rebuild(supports).run(graph, _find_shares(graph, supports)[0]))
 
 
-def needed_boxes(graph: Graph, dead_rows: Iterable[Value]) -> Mapping[Value, Box | None]:
+def needed_boxes(graph: Graph, *_: object) -> Mapping[Value, Box | None]:
     """What `narrow` would read of each value."""
-    return _find_shares(graph, _Supports(graph, dead_rows))[1]
-
-
-def _placement(op: Op, producer: Mapping[Value, Op]) -> _Placement | None:
-    if not all(value.size and isinstance(value.dtype, np.dtype) for value in op.inputs):
-        return None
-    if op.name == "slice" and set(op.params["strides"] or ()) <= {1}:
-        return _Placement([(op.inputs[0], [-start for start in op.params["start_indices"]])])
-    if op.name == "pad" and _is_plain_zero(uniform_value(op.inputs[1], producer)):
-        config = op.params["padding_config"]
-        if not any(interior for _, _, interior in config):
-            return _Placement([(op.inputs[0], [low for low, _, _ in config])])
-    if op.name == "concatenate":
-        axis, start = op.params["dimension"], 0
-        pieces: list[tuple[Value, Sequence[int]]] = []
-        for value in op.inputs:
-            pieces.append((value, [start * (k == axis) for k in range(len(value.shape))]))
-            start += value.shape[axis]
-        return _Placement(pieces, axis)
-    return None
-
-
-def _is_plain_zero(number: Any) -> bool:
-    return bool(number == 0 and not np.signbit([number.real, number.imag]).any())
-
-
-def _tested_for_nan(graph: Graph) -> set[Value]:
-    """The values whose NaNs the model looks for, entry by entry, as `nanmean` does."""
-    found: set[Value] = set()
-    for op in reversed(graph.ops):
-        is_test = op.name == "is_finite" or (op.name in ("eq", "ne") and len({*op.inputs}) == 1)
-        is_relay = op.name in primitives.ELEMENTWISE or op.name in primitives.MOVES
-        if is_test or (is_relay and not found.isdisjoint(op.outputs)):
-            found.update(op.inputs)
-    return found
+    return _find_shares(graph, _Supports(graph))[1]
 
 
 class _Supports:
     """Supports have no gaps, so whatever is missing from a read is padding at its ends."""
 
-    def __init__(self, graph: Graph, dead_rows: Iterable[Value]) -> None:
-        self._gated = set(dead_rows)
-        self._keeps_nans = _tested_for_nan(graph) if self._gated else set()
+    def __init__(self, graph: Graph) -> None:
         self._boxes: dict[Value, Box | None] = {}
         self.producer = graph.producers()
-        self.placements: dict[Op, _Placement] = {}
+        self.placements: dict[Op, Placement] = {}
         self.nonzero: dict[Op, dict[Link, Window]] = {}  # where an op's links have zero blocks
+        self.leading: dict[Op, _Share] = {}  # attention kernels whose cotangent ends early
         for op in graph.ops:
-            if placement := _placement(op, self.producer):
+            if placement := placement_of(op, self.producer):
                 self.placements[op] = placement
                 self._place(op.outputs[0], placement)
+            elif op.name == fused_attention.BACKWARD:
+                if share := _leading_share(op, [self.of(op.inputs[-1])]):
+                    self.leading[op] = share
+                    self._boxes.update(zip(op.outputs, share.outputs, strict=True))
             else:
                 self._follow_links(op)
-            if not self._gated.isdisjoint(op.inputs):
-                self._gated.update(value for value in op.outputs if value in self._boxes)
 
     def of(self, value: Value) -> Box | None:
         return self._boxes[value] if value in self._boxes else windows.whole(value.shape)
 
-    def _place(self, result: Value, placement: _Placement) -> None:
+    def _place(self, result: Value, placement: Placement) -> None:
         box = None
         for value, offsets in placement.pieces:
             if (support := self.of(value)) is not None:
@@ -122,11 +82,7 @@ class _Supports:
 
     def _follow_links(self, op: Op) -> None:
         # Forward arithmetic keeps its NaNs and signed zeros; `x * 0` may be a test of `x`.
-        is_forward = op.origin.phase is not Phase.BACKWARD
-        if is_forward and self._gated.isdisjoint(op.inputs):
-            return
-        # Even in a dead row, `0 / 0` and `0 * inf` are not zero to a model that looks for NaNs.
-        if is_forward and op.name in ("div", "mul") and op.outputs[0] in self._keeps_nans:
+        if op.origin.phase is not Phase.BACKWARD:
             return
         if not op.outputs or (op.name == "div" and not op.outputs[0].is_inexact):
             return
@@ -135,8 +91,6 @@ class _Supports:
         blocks = _all_blocks(op)
         result = op.outputs[0]
         for group in axes.zero_groups(op) if result.size else ():
-            if is_forward and self._gated.isdisjoint(op.inputs[position] for position in group):
-                continue
             nonzero = [position for position in group if not self._is_zero(op.inputs[position])]
             for link in blocks:
                 spans = (self._blocks(op, link, position) for position in nonzero)
@@ -190,7 +144,9 @@ def _find_shares(
             for value, offsets in supports.placements[op].pieces:
                 need(value, windows.shifted(wanted[0], map(operator.neg, offsets)))
         else:
-            shares[op] = _share(op, supports.nonzero.get(op), wanted)
+            is_attention = op.name == fused_attention.FORWARD
+            leading = _leading_share(op, wanted) if is_attention else supports.leading.get(op)
+            shares[op] = leading or _share(op, supports.nonzero.get(op), wanted)
             if (axis := row_axis(op)) is not None and wanted[0] is not None:
                 rows = needed_rows(op, axis, wanted[0], supports.producer)
                 shares[op] = _only_rows(op, shares[op], axis, rows) if rows else shares[op]
@@ -223,6 +179,17 @@ def _share(op: Op, nonzero: Mapping[Link, Window] | None, wanted: Sequence[Box |
             for n, v in enumerate(op.outputs)
         ],
     )
+
+
+def _leading_share(op: Op, boxes: Sequence[Box | None]) -> _Share | None:
+    """Causal fused attention on just the positions up to the end of these boxes of its results."""
+    position_axes = fused_attention.position_axis(op), 2  # of the result, and of its statistics
+    ends = [box[axis].stop for box, axis in zip(boxes, position_axes, strict=False) if box]
+    shapes = fused_attention.leading_shapes(op, max(ends, default=0))
+    if shapes is None:
+        return None
+    inputs, outputs = (list(map(windows.whole, each)) for each in shapes)
+    return _Share(inputs, outputs)
 
 
 def _only_rows(op: Op, share: _Share, axis: int, rows: Window) -> _Share:

@@ -6,45 +6,51 @@ from ir.cuts import Axis, Cut, Linker
 from ir.graph import Graph, Value
 from planner import cost
 from planner.passes.loop_writer import write_loops
-from planner.passes.loops import Loop, form_loops, may_cut, tile_sizes
+from planner.passes.loops import Loop, cut_rule, form_loops, tile_sizes
 from planner.passes.tile_regions import tile_regions
 from planner.target import Target
 
 _MOST_AXES_TRIED = 6
 _MOST_SIZES_REFINED = 2
-_FEWEST_SORTED_TILES = 4
+_FEWEST_PACKED_TILES = 4
 
 
-def tile_batch(graph: Graph, data: Sequence[Value], target: Target, indexed: bool) -> Graph:
-    """`data` are the inputs that may have a batch axis; `indexed` is for `write_loops`."""
-    if not target.can_tile or cost.estimate(graph, target).peak_bytes <= target.free_bytes:
-        return graph
-    linker = Linker(graph, may_cut)
-    loops = _best_loops(graph, data, linker)
-    sizes = tile_sizes(loops[0].cut.extent) if loops else []
-    # Several loops that store results for each other leave no rows for `compact` to drop.
-    indexed = indexed and len(loops) == 1
-    if indexed:  # A tile is as long as its longest example, so a few large ones skip little.
-        sizes = [
-            size
-            for size in sizes
-            if size == 1 or size * _FEWEST_SORTED_TILES <= loops[0].cut.extent
-        ]
+class BatchLoops:
+    """The loops along a graph's batch axis, if it is large enough to gain by them."""
 
-    def score(each: Graph) -> float:
-        return cost.score(cost.estimate(each, target), target)
+    def __init__(self, graph: Graph, data: Sequence[Value], target: Target) -> None:
+        """`data` are the inputs that may have a batch axis."""
+        self.graph, self._target = graph, target
+        self.linker = Linker(graph, cut_rule(target))
+        is_large = target.can_tile and cost.estimate(graph, target).peak_bytes > target.free_bytes
+        self.loops = _best_loops(graph, data, self.linker) if is_large else []
 
-    # Scores fall and then rise with the size, so the search stops at the first rise.
-    graphs = [graph]
-    for size in reversed(sizes):
-        graphs.append(write_loops(graph, linker, dict.fromkeys(loops, size), indexed))
-        if len(graphs) > 2 and score(graphs[-1]) > 1.02 * min(map(score, graphs[1:])):
-            break
-    # The best size may be another once the large values inside a tile are tiled too.
-    finalists = sorted(graphs, key=score)[:_MOST_SIZES_REFINED]
-    if len(loops) > 1 and graph not in finalists:  # Tiling those alone may store less.
-        finalists.append(graph)
-    return min(finalists, key=lambda each: score(tile_regions(each, target)))
+    def tile(self, packs_rows: bool = False) -> tuple[Graph, int | None]:
+        """The best graph, and the examples in each of its tiles; None if it has no tiles."""
+        graph, loops, target = self.graph, self.loops, self._target
+        sizes = tile_sizes(loops[0].cut.extent) if loops else []
+        if packs_rows:  # Only whole tiles are skipped, so a few large ones would skip little.
+            most = max(loops[0].cut.extent // _FEWEST_PACKED_TILES, 1)
+            sizes = [size for size in sizes if size <= most]
+        if not sizes:
+            return graph, None
+
+        def score(each: Graph) -> float:
+            return cost.score(cost.estimate(each, target), target)
+
+        # Scores fall and then rise with the size, so the search stops at the first rise.
+        tiled: dict[Graph, int | None] = {}
+        for size in reversed(sizes):
+            latest = write_loops(graph, self.linker, dict.fromkeys(loops, size))
+            tiled[latest] = size
+            if score(latest) > 1.02 * min(map(score, tiled)):
+                break
+        # The best size may be another once the large values inside a tile are tiled too.
+        finalists = sorted([graph, *tiled], key=score)[:_MOST_SIZES_REFINED]
+        if len(loops) > 1 and graph not in finalists:  # Tiling those alone may store less.
+            finalists.append(graph)
+        best = min(finalists, key=lambda each: score(tile_regions(each, target)))
+        return best, tiled.get(best)
 
 
 def _best_loops(graph: Graph, data: Sequence[Value], linker: Linker) -> list[Loop]:

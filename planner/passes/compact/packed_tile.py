@@ -1,0 +1,276 @@
+"""Writes a loop's body for a tile of packed slots."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ir import primitives
+from ir.axes import SUM
+from ir.builder import Builder
+from ir.constants import uniform_value
+from ir.cuts import resized
+from ir.graph import Const, Graph, Op, Shape, Value
+from ir.regions import write_scan
+from planner.passes.compact import slots
+from planner.passes.compact.positions import Layout, Place, Positions
+from planner.passes.compact.softmaxes import Softmax
+from planner.passes.compact.zeros import Weight, Zeros
+from planner.passes.loop_writer import keep_piece, take_blocks
+
+_UNDERFLOW = 800.0  # `exp` of anything lower than minus this is 0, in float64 too
+
+
+class Proof(NamedTuple):
+    """That a loop's results need only its live rows."""
+
+    positions: Positions
+    zeros: Zeros
+    softmaxes: Sequence[Softmax]
+
+
+class PackedTile:
+    """One graph's ops; a scan's body gets a writer of its own."""
+
+    def __init__(self, builder: Builder, proof: Proof, maps: slots.Maps) -> None:
+        self._builder, self._proof, self._maps = builder, proof, maps
+        self._positions, self._body = proof.positions, proof.positions.body
+        self._slots, self._places = maps.place.shape[0], maps.examples.size
+        self._scores = {softmax.scores for softmax in proof.softmaxes}
+        # What a softmax's hidden keys rest on: each of these is far above their scores.
+        self._floors = {s.shift: s.fill + _UNDERFLOW for s in proof.softmaxes}
+        self._fills = {s.scores: s.fill + _UNDERFLOW for s in proof.softmaxes}
+        self._tested: dict[tuple[Any, ...], list[Value]] = {}
+        self._verdicts: list[Value] = []
+        # By value and layout; the empty layout is the spread form.
+        self._forms: dict[tuple[Value, Layout], Value] = {}
+        self._whole = {value: self._body.outer[value] for value in self._body.graph.inputs}
+
+    def write(self, graph: Graph, totals: Mapping[Value, Value]) -> None:
+        """`totals` has the sum so far of each result that an op adds onto."""
+        for op in graph.ops:
+            self._builder.origin = op.origin
+            if self._positions.is_cut_scan(op):
+                self._write_scan(op)
+            else:
+                self._write_op(op, totals)
+
+    def holds(self) -> Value:
+        """Whether the tile's dead keys were in fact too low to count."""
+        for (batch_axis, layout, sizes, least, *_), bounds in self._tested.items():
+            flags = self._maps.has_dead_rows
+            if layout:
+                flags = self._builder.call(_by_row, flags, self._maps.place, self._maps.is_real)
+                flags = self._within(flags, layout[0], sizes[0])
+            where = {"batch_axis": batch_axis, "axes": tuple(axis for axis, _ in layout)}
+            self._verdicts.append(
+                self._builder.call(_are_above, flags, *bounds, least=least, **where)
+            )
+        return self._builder.call(_all, *self._verdicts)
+
+    def read(self, value: Value, layout: Layout, batch: tuple[int, int] | None = None) -> Value:
+        """`batch` is the axis and share for a value that has no batch axis, and gains one."""
+        if (value, layout) in self._forms:
+            return self._forms[value, layout]
+        if not layout and value not in self._body.batch_axis:
+            return self._whole.get(value, value)
+        result = self._packed(value, layout, batch) if layout else self._spread(value, 0)
+        return result if batch else self._forms.setdefault((value, layout), result)
+
+    def _batch(self, value: Value) -> tuple[int, int]:
+        axis = self._body.batch_axis[value]
+        return axis, value.shape[axis] // self._body.extent
+
+    def _shape(self, value: Value, layout: Layout) -> Shape:
+        shape = list(value.shape)
+        if value in self._body.batch_axis:
+            axis, share = self._batch(value)
+            shape[axis] = share * (self._slots if layout else self._places)
+        for place in layout:
+            shape[place.axis] = self._positions.length
+        return tuple(shape)
+
+    def _starts(self, layout: Layout) -> slots.Layout:
+        return tuple((axis, offset - self._positions.first) for axis, offset in layout)
+
+    def _spread(self, value: Value, fill: float) -> Value:
+        axis, examples = self._body.batch_axis[value], self._maps.examples
+        if value in self._whole:
+            sizes = {"extent": self._body.extent, "blocks": self._places}
+            return self._builder.call(take_blocks, self._whole[value], examples, axis=axis, **sizes)
+        layout = self._positions.layout(value)
+        return self._builder.call(
+            slots.spread,
+            self.read(value, layout),
+            self._maps.rows,
+            batch_axis=axis,
+            slots=self._slots,
+            layout=self._starts(layout),
+            sizes=tuple(value.shape[place.axis] for place in layout),
+            fill=fill,
+        )
+
+    def _packed(self, value: Value, layout: Layout, batch: tuple[int, int] | None) -> Value:
+        fill = uniform_value(value, self._body.producer)
+        if fill is not None and not batch:
+            shape = self._shape(value, layout)
+            return self._builder.call(jnp.full, shape=shape, fill_value=fill, dtype=value.dtype)
+        batch = batch or self._batch(value)
+        if value in self._whole:
+            rows = self._pack(self._whole[value], layout, batch, is_whole=True)
+        else:
+            rows = self._pack(self.read(value, ()), layout, batch, is_whole=False)
+        # What is known to be zero at dead rows must be so at unused ones.
+        is_weight = Weight(value, layout[0]) in self._proof.zeros.assumed
+        for place in layout if is_weight or self._proof.zeros.facts.get(value) else ():
+            rows = self._keep_where(rows, self._maps.is_real, batch[0], place.axis)
+        return rows
+
+    def _pack(self, array: Value, layout: Layout, batch: tuple[int, int], is_whole: bool) -> Value:
+        return self._builder.call(
+            slots.pack,
+            array,
+            self._maps.example if is_whole else self._maps.place,
+            self._maps.position,
+            batch_axis=batch[0],
+            count=self._body.extent if is_whole else self._places,
+            share=batch[1],
+            layout=self._starts(layout),
+        )
+
+    def _keep_where(self, array: Value, flags: Value, batch_axis: int, *axes: int) -> Value:
+        return self._builder.call(slots.keep_where, array, flags, batch_axis=batch_axis, axes=axes)
+
+    def _within(self, flags: Value, place: Place, size: int) -> Value:
+        if size == self._positions.length:
+            return flags
+        start = place.offset - self._positions.first
+        return self._builder.call(slots.within, flags, self._maps.position, start=start, size=size)
+
+    def _write_op(self, op: Op, totals: Mapping[Value, Value]) -> None:
+        link, is_packed = self._body.links[op], self._positions.runs_packed(op)
+        seeded = {operand: totals[op.outputs[result]] for result, operand in link.seeds}
+        operand = self._packed_operand if is_packed else self._spread_operand
+        inputs = [seeded.get(k) or operand(op, k) for k in range(len(op.inputs))]
+        layouts = [self._positions.layout(value) if is_packed else () for value in op.outputs]
+        piece = resized(op, inputs, list(map(self._shape, op.outputs, layouts)))
+        if is_packed and op.name == "broadcast_in_dim" and self._is_widened(op):
+            dimensions = tuple(range(len(inputs[0].shape)))
+            piece = replace(piece, params={**piece.params, "broadcast_dimensions": dimensions})
+        if link.extent and "unique_indices" in op.params:  # Rows are reordered, and repeated.
+            claims = {"unique_indices": False, "indices_are_sorted": False}
+            piece = replace(piece, params={**piece.params, **claims})
+        results = keep_piece(self._builder, piece, link)
+        for value, layout, result in zip(op.outputs, layouts, results, strict=True):
+            self._forms[value, layout] = self._hidden(value, result)
+            if value in self._floors:
+                self._test(value, self._floors[value])
+        if op.name == "reduce_max" and op.inputs[0] in self._fills:
+            # A shift may hide a maximum that is too low, as `logsumexp` puts 0 in place of -inf.
+            self._test(op.outputs[0], self._fills[op.inputs[0]])
+
+    def _spread_operand(self, op: Op, operand: int) -> Value:
+        value = op.inputs[operand]
+        if op.name == "reduce_max" and value in self._scores:
+            return self._spread(value, -np.inf)
+        array = self.read(value, ())
+        if self._body.links[op].outputs[0] == SUM and value in self._body.batch_axis:
+            return self._keep_where(array, self._maps.is_taken, self._body.batch_axis[value])
+        return array
+
+    def _is_widened(self, op: Op) -> bool:
+        """Whether a broadcast's operand has only one of a batch axis and positions."""
+        return (op.inputs[0] in self._body.batch_axis) != bool(self._positions.wanted(op, 0))
+
+    def _packed_operand(self, op: Op, operand: int) -> Value:
+        value, layout = op.inputs[operand], self._positions.wanted(op, operand)
+        has_batch = value in self._body.batch_axis
+        if has_batch != bool(layout):
+            return self._widened(op, value, layout)
+        array = self.read(value, layout)
+        for track in self._positions.tracks[op]:
+            place = track.inputs[operand]
+            # Rows outside an axis's own positions hold anything, so a sum must leave them out.
+            is_partial = place and value.shape[place.axis] < self._positions.length
+            if place and is_partial and not track.outputs[0] and op.name != "reduce_max":
+                flags = self._within(self._maps.is_real, place, value.shape[place.axis])
+                array = self._keep_where(array, flags, self._body.batch_axis[value], place.axis)
+        return array
+
+    def _widened(self, op: Op, value: Value, layout: Layout) -> Value:
+        """An operand that is the same for all examples, or for all of an example's positions."""
+        result = op.outputs[0]
+        batch, rows = self._batch(result), self._positions.layout(result)
+        if op.name in primitives.ELEMENTWISE:
+            return self.read(value, layout or rows[:1], batch)
+        array, dimensions = self.read(value, ()), op.params["broadcast_dimensions"]
+        sizes = dict(zip(dimensions, array.shape, strict=True))
+        shape = tuple(sizes.get(axis, 1) for axis in range(len(result.shape)))
+        (thin,) = self._builder.keep(resized(op, [array], [shape]))
+        layout = tuple(place for place in rows if shape[place.axis] > 1)
+        packed = self._pack(thin, layout or rows[:1], batch, is_whole=False)
+        if layout and Weight(value, self._positions.wanted(op, 0)[0]) in self._proof.zeros.assumed:
+            return self._keep_where(packed, self._maps.is_real, batch[0], layout[0].axis)
+        return packed
+
+    def _hidden(self, value: Value, scores: Value) -> Value:
+        if value not in self._scores:
+            return scores
+        layout = self._positions.layout(value)
+        flags = [self._within(self._maps.is_real, p, value.shape[p.axis]) for p in reversed(layout)]
+        where = {"batch_axis": self._body.batch_axis[value], "axes": tuple(p.axis for p in layout)}
+        return self._builder.call(
+            slots.hide_foreign_keys, scores, self._maps.place, *flags, **where
+        )
+
+    def _test(self, value: Value, least: float) -> None:
+        layout = self._positions.layout(value)
+        sizes = tuple(value.shape[place.axis] for place in layout)
+        key = self._body.batch_axis.get(value), layout, sizes, least, value.shape, value.dtype
+        self._tested.setdefault(key, []).append(self.read(value, layout))
+
+    def _write_scan(self, op: Op) -> None:
+        (body,), positions = op.regions, self._positions
+        consts, carries = op.params["consts"], op.params["carries"]
+        operands = [self.read(v, positions.wanted(op, k)) for k, v in enumerate(op.inputs)]
+        ends = [*body.inputs[consts : consts + carries], *body.outputs[carries:]]
+
+        def trip(builder: Builder, inputs: list[Value]) -> Sequence[Value]:
+            inner = PackedTile(builder, self._proof, self._maps)
+            held, *inputs = inputs
+            for value, array in zip(body.inputs, (*operands[:consts], *inputs), strict=True):
+                inner._forms[value, positions.layout(value)] = array
+                if value in self._floors and not isinstance(value, Const):
+                    inner._test(value, self._floors[value])
+            inner._verdicts.append(held)
+            inner.write(body, {})
+            results = list(map(inner.read, body.outputs, map(positions.layout, ends)))
+            return [inner.holds(), *results]
+
+        starts = [self._builder.call(_all), *operands[consts : consts + carries]]
+        options = {key: op.params[key] for key in ("length", "reverse", "unroll")}
+        stacks = operands[consts + carries :]
+        holds, *results = write_scan(self._builder, trip, starts, stacks, **options)
+        self._verdicts.append(holds)
+        for value, result in zip(op.outputs, results, strict=True):
+            self._forms[value, positions.layout(value)] = result
+
+
+def _by_row(flags: Any, place: Any, is_real: Any) -> Any:
+    return jnp.take(flags, place, mode="clip") & is_real
+
+
+def _are_above(
+    flags: Any, *bounds: Any, least: float, batch_axis: int | None, axes: Sequence[int]
+) -> Any:
+    lowest = functools.reduce(jnp.minimum, bounds)
+    wide = lowest.astype(np.float32) if lowest.dtype.itemsize < 4 else lowest
+    matters = flags.any() if batch_axis is None else slots.placed(flags, wide, batch_axis, axes)
+    return ((wide > max(least, -1e29)) | ~matters).all()
+
+
+def _all(*tests: Any) -> Any:
+    return functools.reduce(jnp.logical_and, tests, jnp.array(True))

@@ -1,0 +1,56 @@
+"""Tells what follows from the data alone, such as masks and loss weights, from the model's work."""
+
+import enum
+from collections.abc import Sequence
+
+from ir import primitives
+from ir.graph import Graph, Op, Value
+
+
+class Source(enum.Flag):
+    """What a value depends on. One that is not `MODEL` is cheap to get before the step runs."""
+
+    DATA = enum.auto()
+    MODEL = enum.auto()  # weights, random bits or any costly op
+
+
+class Sources:
+    """The source of each value in a graph and in its loops."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Source]) -> None:
+        self._of: dict[Value, Source] = {}
+        self._follow(graph, inputs)
+
+    def of(self, value: Value) -> Source:
+        return self._of.get(value, Source(0))
+
+    def is_early(self, value: Value) -> bool:
+        return Source.MODEL not in self.of(value)
+
+    def is_weight(self, value: Value) -> bool:
+        """Whether it could be one number for each row, from the data."""
+        rank = sum(size > 1 for size in value.shape) if value.size else 0
+        return self.of(value) == Source.DATA and 1 <= rank <= 2
+
+    def _follow(self, graph: Graph, inputs: Sequence[Source]) -> None:
+        self._of.update(zip(graph.inputs, inputs, strict=True))
+        for op in graph.ops:
+            found = Source.MODEL if _is_costly(op) else Source(0)
+            for value in op.inputs:
+                found |= self.of(value)
+            self._of.update(dict.fromkeys(op.outputs, found))
+            if op.name in ("scan", "while") and op.regions:
+                # The counters of the planner's own loops pick the tiles' data.
+                is_own, consts = not op.origin.layer, op.params["consts"]
+                inner = [
+                    self.of(v) if k < consts or (is_own and not v.is_inexact) else Source.MODEL
+                    for k, v in enumerate(op.inputs)
+                ]
+                self._follow(op.regions[0], inner)
+
+
+def _is_costly(op: Op) -> bool:
+    if op.name == "threefry2x32" or op.has_effects:
+        return True
+    is_light = op.name in primitives.CHEAP or op.name in primitives.CUMULATIVE
+    return not is_light and (op.name != "scan" or any(v.is_inexact for v in op.outputs))
