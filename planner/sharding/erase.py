@@ -54,11 +54,24 @@ def _can_erase_op(op: Op) -> bool:
 
 def erase(graph: Graph) -> Graph:
     """The same work on plain arrays. Layouts that it asks for remain as `CONSTRAINT` ops."""
-    return _Eraser().graph(graph)
+    return on_any_mesh(_Eraser().graph(graph))
 
 
 def without_constraints(graph: Graph) -> Graph:
     return rewrite(graph, lambda _, op: op.inputs if op.primitive is CONSTRAINT else None)
+
+
+def on_any_mesh(graph: Graph) -> Graph:
+    """Each op runs on the mesh of whoever runs the graph, not on that of its own trace."""
+
+    def moved(op: Op) -> Op:
+        op = op.with_regions(map(on_any_mesh, op.regions))
+        if op.origin.context is None or isinstance(op.origin.context, _AnyMesh):
+            return op
+        origin = op.origin._replace(context=_AnyMesh(op.origin.context))
+        return op.rewired(op.inputs, op.outputs, origin)
+
+    return Graph(graph.inputs, tuple(map(moved, graph.ops)), graph.outputs)
 
 
 class _Eraser:
@@ -82,7 +95,7 @@ class _Eraser:
         return self._constants[constant]
 
     def _op(self, builder: Builder, op: Op, operands: list[Value]) -> Sequence[Value]:
-        builder.origin = origin = op.origin._replace(context=_AnyMesh(op.origin.context))
+        builder.origin = op.origin
         results = tuple(Value(_plain(value)) for value in op.outputs)
         if op.name == "pvary":
             return operands
@@ -97,14 +110,14 @@ class _Eraser:
         params = {key: self._param(key, param) for key, param in op.params.items()}
         op = replace(op, primitive=Typed.of(op), params=params)
         op = op.with_regions(map(self.graph, op.regions))
-        return builder.keep(op.rewired(operands, results, origin))
+        return builder.keep(op.rewired(operands, results, op.origin))
 
     def _param(self, key: str, param: Any) -> Any:
         if key in _LAYOUT_PARAMS:
             return None
         if not key.endswith("jaxpr") or param is None:
             return param
-        graph = self.graph(from_jaxpr(param))
+        graph = erase(from_jaxpr(param))
         traced = jax.make_jaxpr(functools.partial(run_graph, graph, {}))(
             *(value.aval for value in graph.inputs)
         )
@@ -131,8 +144,5 @@ class _AnyMesh:
     @contextlib.contextmanager
     def manager(self) -> Iterator[None]:
         mesh = jax.sharding.get_abstract_mesh()
-        with (
-            self.settings.manager if self.settings else contextlib.nullcontext(),
-            jax.sharding.use_abstract_mesh(mesh),
-        ):
+        with self.settings.manager, jax.sharding.use_abstract_mesh(mesh):
             yield

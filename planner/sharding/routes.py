@@ -13,7 +13,14 @@ from planner import cost
 from planner.parts import Index
 from planner.sharding.collectives import ALL_GATHER, COLLECTIVES
 from planner.sharding.counts import with_counts_as_data
-from planner.sharding.erase import CONSTRAINT, can_erase, erase, no_mesh, without_constraints
+from planner.sharding.erase import (
+    CONSTRAINT,
+    can_erase,
+    erase,
+    no_mesh,
+    on_any_mesh,
+    without_constraints,
+)
 from planner.sharding.launch import Launch, Split
 from planner.sharding.layout import Layout
 from planner.sharding.partition import Shard, partition
@@ -56,10 +63,12 @@ def route_on_mesh(
     with no_mesh():
         if placement.is_manual:
             is_all_manual = count_shards(mesh, mesh.manual_axes) == mesh.size
-            return _inside_shard_map(graph, model, target, passes) if is_all_manual else None
-        if placement.specs is None and not mesh.explicit_axes:
-            return None
-        return _WholeMesh(graph, model, trained, placement, target, passes).route()
+            route = _inside_shard_map(graph, model, target, passes) if is_all_manual else None
+        elif placement.specs is None and not mesh.explicit_axes:
+            route = None
+        else:
+            route = _WholeMesh(graph, model, trained, placement, target, passes).route()
+    return route and route._replace(graph=on_any_mesh(route.graph))
 
 
 def _inside_shard_map(typed: Graph, model: Model, target: Target, passes: Passes) -> Route | None:
