@@ -55,7 +55,7 @@ def reachable(view: "nx.DiGraph[Value]", starts: Iterable[Value]) -> set[Value]:
 
 
 def layer_view(graph: Graph) -> "nx.DiGraph[str]":
-    """Layers in the order that they start, with an edge where one reads another."""
+    """Layers in the order that they start, each after those it reads, with an edge from them."""
     view: nx.DiGraph[str] = nx.DiGraph()
     layer_of: dict[Value, str] = {}
     for op in graph.ops:
@@ -65,4 +65,9 @@ def layer_view(graph: Graph) -> "nx.DiGraph[str]":
             (layer_of[value], layer) for value in op.inputs if layer_of.get(value, layer) != layer
         )
         layer_of.update(dict.fromkeys(op.outputs, layer))
-    return view
+    # A layer may prepare its random key long before it starts on the batch.
+    starts = {layer: k for k, layer in enumerate(view)}
+    ordered: nx.DiGraph[str] = nx.DiGraph()
+    ordered.add_nodes_from(nx.lexicographical_topological_sort(view, key=starts.__getitem__))
+    ordered.add_edges_from(view.edges)
+    return ordered
