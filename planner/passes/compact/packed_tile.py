@@ -17,6 +17,7 @@ from ir.graph import Const, Graph, Op, Shape, Value
 from ir.regions import write_scan
 from planner.passes.compact import slots
 from planner.passes.compact.positions import Layout, Place, Positions
+from planner.passes.compact.slot_products import SlotProduct, multiply, slot_product
 from planner.passes.compact.softmaxes import Softmax
 from planner.passes.compact.zeros import Weight, Zeros
 from planner.passes.loop_writer import keep_piece, take_blocks
@@ -55,6 +56,10 @@ class PackedTile:
             self._builder.origin = op.origin
             if self._positions.is_cut_scan(op):
                 self._write_scan(op)
+            elif product := slot_product(
+                op, self._body.links[op], self._positions.tracks.get(op, [])
+            ):
+                self._write_product(op, product)
             else:
                 self._write_op(op, totals)
 
@@ -165,12 +170,25 @@ class PackedTile:
             piece = replace(piece, params={**piece.params, **claims})
         results = keep_piece(self._builder, piece, link)
         for value, layout, result in zip(op.outputs, layouts, results, strict=True):
-            self._forms[value, layout] = self._hidden(value, result)
-            if value in self._floors:
-                self._test(value, self._floors[value])
+            self._set(value, layout, result)
         if op.name == "reduce_max" and op.inputs[0] in self._fills:
             # A shift may hide a maximum that is too low, as `logsumexp` puts 0 in place of -inf.
             self._test(op.outputs[0], self._fills[op.inputs[0]])
+
+    def _write_product(self, op: Op, product: SlotProduct) -> None:
+        maps, (track,) = self._maps, self._positions.tracks[op]
+        inputs, is_row = [], maps.is_real
+        for operand, (value, place) in enumerate(zip(op.inputs, track.inputs, strict=True)):
+            inputs.append(self._packed_rows(op, operand) if place else self.read(value, ()))
+            is_row = self._within(maps.is_real, place, value.shape[place.axis]) if place else is_row
+        rows = maps.place, is_row, maps.is_taken
+        result = self._builder.call(multiply, *inputs, *rows, product=product)
+        self._set(op.outputs[0], self._positions.layout(op.outputs[0]), result)
+
+    def _set(self, value: Value, layout: Layout, array: Value) -> None:
+        self._forms[value, layout] = self._hidden(value, array)
+        if value in self._floors:
+            self._test(value, self._floors[value])
 
     def _spread_operand(self, op: Op, operand: int) -> Value:
         value = op.inputs[operand]
@@ -187,10 +205,13 @@ class PackedTile:
 
     def _packed_operand(self, op: Op, operand: int) -> Value:
         value, layout = op.inputs[operand], self._positions.wanted(op, operand)
-        has_batch = value in self._body.batch_axis
-        if has_batch != bool(layout):
+        if (value in self._body.batch_axis) != bool(layout):
             return self._widened(op, value, layout)
-        array = self.read(value, layout)
+        return self._packed_rows(op, operand)
+
+    def _packed_rows(self, op: Op, operand: int) -> Value:
+        value = op.inputs[operand]
+        array = self.read(value, self._positions.wanted(op, operand))
         for track in self._positions.tracks[op]:
             place = track.inputs[operand]
             # Rows outside an axis's own positions hold anything, so a sum must leave them out.

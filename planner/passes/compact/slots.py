@@ -64,7 +64,8 @@ def tile_maps(members: Any, live: Any, first_slot: Any, *, slots: int) -> Maps:
     source = jnp.where(is_real, source + slot * (places * length), source[0, 0])
     place, position = lax.div(source, np.int32(length)), lax.rem(source, np.int32(length))
     example = jnp.take(examples, place, mode="clip")
-    return Maps(examples, is_taken, ~held.all(axis=1), rows, place, example, position, is_real)
+    has_dead_rows = is_taken & ~held.all(axis=1)
+    return Maps(examples, is_taken, has_dead_rows, rows, place, example, position, is_real)
 
 
 def _leading(array: Any, batch_axis: int, count: int, axes: Sequence[int]) -> Any:
