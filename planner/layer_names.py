@@ -2,13 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import takewhile
 
 from ir import primitives
 from ir.graph import Const, Graph, Op, Value
+from planner.trees import with_ancestors
 
+MODEL_STATE = "(model)"  # the key under which a trainer passes a model's own state, by path
 EXPLICIT_SCOPE = "layer="  # a `LayerGraph` marks its layers' scopes with this
+_RANDOM_STREAM = re.compile(r"/rngs(/[^/]+)?$")  # where an NNX layer keeps its key and counter
+# Qwix's LoRA factors lie beside their weight, and its quantised values inside it.
+_PIECE_OF_WEIGHT = re.compile(r"(_lora_[ab]|/array/(qvalue|scale|zero_point))$")
+_LAST_KEY = re.compile(r"\.(weight|bias)$|/?[^/]*$(?<!\.weight)(?<!\.bias)")  # PyTorch's too
 _EINSUM_SCOPE = re.compile(r"[\w.,\s]*(->[\w.\s]*|,[\w.\s]+)")
 
 
@@ -28,16 +34,21 @@ def name_layers(graph: Graph, paths: Mapping[Value, str]) -> Graph:
     """Names each op that no scope named: after the weights it reads, else the layer it follows."""
     layers = _Layers()
     owners = _owners(paths)
+    # torchax opens a scope for each operator, and none for a module.
+    has_layer_scopes = not any("aten::" in op.origin.layer for op in graph.ops)
     layer_of: dict[Value, str] = {}
     names: dict[Op, str] = {}
+    numbers: set[Value] = set()  # made from constant scalars alone
     for op in graph.ops:
         before = {layer_of[value] for value in op.inputs if value in layer_of}
         weights = list(dict.fromkeys(owners[value] for value in op.inputs if value in owners))
-        if op.origin.layer:
+        if op.origin.layer and has_layer_scopes:
             wanted = op.origin.layer
-        elif not before and (not weights or _only_prepares_weight(op, owners)):
+        elif not before and (not weights or _only_prepares_weight(op, owners, numbers)):
             # Preparing an input or a weight belongs to the layer that uses it.
             owners.update({value: weights[0] for value in op.outputs if weights})
+            if all(_is_number(value, numbers) for value in op.inputs):
+                numbers.update(value for value in op.outputs if value.size == 1)
             continue
         elif weights:
             wanted = _common_parent(weights) or weights[0]
@@ -50,6 +61,8 @@ def name_layers(graph: Graph, paths: Mapping[Value, str]) -> Graph:
     for op in reversed(graph.ops):
         if op not in names:
             readers = [first_reader[value] for value in op.outputs if value in first_reader]
+            # New state, such as a dropout counter's, has no reader.
+            readers = readers or [owners[v] for v in op.inputs if owners.get(v) in layers.rank]
             names[op] = min(readers, key=layers.rank.__getitem__) if readers else layers.last()
         for value in op.inputs:
             pair = first_reader.get(value, names[op]), names[op]
@@ -62,18 +75,30 @@ def name_layers(graph: Graph, paths: Mapping[Value, str]) -> Graph:
 
 def _owners(paths: Mapping[Value, str]) -> dict[Value, str]:
     """A weight's layer is its parent in the tree, unless that holds several matrices."""
-    parents = {value: path.rpartition("/")[0] for value, path in paths.items()}
-    matrices = Counter(parent for value, parent in parents.items() if len(value.shape) > 1)
+    known = {node for path in paths.values() for node in with_ancestors(path)}
+    weights = {
+        value: whole if (whole := _PIECE_OF_WEIGHT.sub("", path)) in known else path
+        for value, path in paths.items()
+    }
+    parents = {path: _RANDOM_STREAM.sub("", _LAST_KEY.sub("", path)) for path in weights.values()}
+    # The bias of an attention projection has an axis for heads.
+    matrices = {path for v, path in weights.items() if len(v.shape) > 1 + path.endswith("/bias")}
+    counts = Counter(parents[path] for path in matrices)
     return {
-        value: parent if parent and matrices[parent] <= 1 else paths[value] or "params"
-        for value, parent in parents.items()
+        value: parents[path] if parents[path] and counts[parents[path]] <= 1 else path or "params"
+        for value, path in weights.items()
     }
 
 
-def _only_prepares_weight(op: Op, owners: Mapping[Value, str]) -> bool:
-    operands = [value for value in op.inputs if value.shape or not isinstance(value, Const)]
+def _only_prepares_weight(op: Op, owners: Mapping[Value, str], numbers: Set[Value]) -> bool:
+    operands = [value for value in op.inputs if not _is_number(value, numbers)]
     is_one_weight = len({owners.get(value) for value in operands}) == 1
-    return is_one_weight and op.name in primitives.CHEAP and op.name not in primitives.REDUCTIONS
+    is_cheap = op.name in primitives.CHEAP or op.name.startswith("random_")
+    return is_one_weight and is_cheap and op.name not in primitives.REDUCTIONS
+
+
+def _is_number(value: Value, numbers: Set[Value]) -> bool:
+    return value in numbers or (isinstance(value, Const) and not value.shape)
 
 
 def _common_parent(paths: Sequence[str]) -> str:

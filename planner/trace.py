@@ -12,7 +12,7 @@ from ir.graph import Graph, Op, Origin, Value
 from ir.jaxpr import from_jaxpr, nested_jaxprs
 from ir.printer import format_type
 from planner.errors import PlanError
-from planner.layer_names import name_from_scopes, name_layers
+from planner.layer_names import MODEL_STATE, name_from_scopes, name_layers
 from planner.trees import call_names, call_types, param_paths
 
 MAX_OPS = 250_000
@@ -59,7 +59,9 @@ def trace(loss_fn: Callable[..., Any], params: Any, args: tuple[Any, ...], has_a
     graph = from_jaxpr(jaxpr, name_from_scopes)
     named = dict(zip(graph.inputs, paths, strict=False))
     names = call_names(params, args)
-    graph = name_layers(graph, named)
+    splits = (name.partition(f"/{MODEL_STATE}/") for name in names)
+    state = {value: path for value, (_, _, path) in zip(graph.inputs, splits, strict=True) if path}
+    graph = name_layers(graph, named | state)
     return Model(graph, call_tree, output_trees[0], names, named, function, uses_references)
 
 

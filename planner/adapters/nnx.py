@@ -27,7 +27,7 @@ class NnxAdapter(Adapter):
         self._graph, self._state_tree = reading.form
         numbered = self._state_tree.unflatten(range(len(reading.arrays)))
         super().__init__(jax.tree.structure(self.to_plain(numbered)), ())
-        self.stored_names = leaf_paths(numbered)
+        self._state_paths = leaf_paths(numbered)
         types = [jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in reading.arrays]
         # For each array: its variable without data, and that variable's keys in the graph.
         shells = nnx.to_flat_state(self._state_tree.unflatten(types))
@@ -42,6 +42,9 @@ class NnxAdapter(Adapter):
         self.state = frozenset(
             k for k, (_, holder) in enumerate(self._holders) if not isinstance(holder, nnx.Param)
         )
+        # A checkpoint names weights as those of a plain `State` are named.
+        pairs = enumerate(zip(self.paths, self._state_paths, strict=True))
+        self.stored_names = [path if k in self.state else whole for k, (path, whole) in pairs]
         routes = _routes(reading.model)
         self._names = [
             {_path(route) + path.removeprefix(_path(keys)): route for route in routes[id(holder)]}
@@ -120,7 +123,7 @@ class NnxAdapter(Adapter):
         def read() -> Arrays:
             state = nnx.state(model, graph=True)
             now = dict(zip(leaf_paths(state), jax.tree.leaves(state), strict=True))
-            return list(map(now.get, self.stored_names, arrays))
+            return list(map(now.get, self._state_paths, arrays))
 
         yield model, read
 

@@ -16,6 +16,7 @@ from planner.adapters.finding import Adapters
 from planner.adapters.linen import drift_error, refusing_frozen_batch_norm
 from planner.errors import PlanError
 from planner.files.names import key_difference, some_names
+from planner.layer_names import MODEL_STATE
 from planner.parts import Index, part_of
 from planner.selection import require_any
 from planner.trace import checked_output
@@ -35,7 +36,7 @@ class Boxed:
 
 
 class Binding:
-    """A model's own state is carried as `{"model": arrays by name, "user": state}`.
+    """A model's own state is carried as `{MODEL_STATE: arrays by name, "user": state}`.
 
     Its other arrays are the trainer's weights. A model without state changes neither.
     """
@@ -212,12 +213,12 @@ class Binding:
         return [None if is_carried else next(rest) for is_carried in self._is_carried]
 
     def _joined(self, leaves: Arrays, state: Any) -> list[Any]:
-        carried = (state["model"][name] for name in self._carried_names)
+        carried = (state[MODEL_STATE][name] for name in self._carried_names)
         return merge(self._in_place(leaves), self._is_carried, carried)
 
     def _split(self, arrays: Arrays, user_state: Any) -> tuple[list[Any], Any]:
         own = dict(zip(self._carried_names, compress(arrays, self._is_carried), strict=True))
-        state = {"model": own, "user": user_state} if own else user_state
+        state = {MODEL_STATE: own, "user": user_state} if own else user_state
         return [arrays[k] for k in self._positions], state
 
 
