@@ -54,10 +54,17 @@ def compile(
     Only shapes are read, so any array may be a `jax.ShapeDtypeStruct`.
     """
     options = Options(trainable, has_aux, parse_budget(memory_budget), prune)
+    return plan_call(loss_fn, params, args, options, warned=set())
+
+
+def plan_call(
+    loss_fn: LossFunction, params: Any, args: tuple[Any, ...], options: Options, warned: set[str]
+) -> Plan:
+    """`make_plan`, for a call that may hold a framework's model."""
     if holds_model(params, args):
         known = Adapters()
-        return _make_model_plan(loss_fn, known, Call.of(known, params, args), options, set())
-    return make_plan(loss_fn, params, args, options, warned=set())
+        return _make_model_plan(loss_fn, known, Call.of(known, params, args), options, warned)
+    return make_plan(loss_fn, params, args, options, warned)
 
 
 def value_and_grad(

@@ -76,10 +76,7 @@ def name_layers(graph: Graph, paths: Mapping[Value, str]) -> Graph:
 def _owners(paths: Mapping[Value, str]) -> dict[Value, str]:
     """A weight's layer is its parent in the tree, unless that holds several matrices."""
     known = {node for path in paths.values() for node in with_ancestors(path)}
-    weights = {
-        value: whole if (whole := _PIECE_OF_WEIGHT.sub("", path)) in known else path
-        for value, path in paths.items()
-    }
+    weights = {value: _whole_weight(path, known) for value, path in paths.items()}
     parents = {path: _RANDOM_STREAM.sub("", _LAST_KEY.sub("", path)) for path in weights.values()}
     # The bias of an attention projection has an axis for heads.
     matrices = {path for v, path in weights.items() if len(v.shape) > 1 + path.endswith("/bias")}
@@ -90,11 +87,21 @@ def _owners(paths: Mapping[Value, str]) -> dict[Value, str]:
     }
 
 
+def _whole_weight(path: str, known: Set[str]) -> str:
+    """A weight, the factors of its adapter and its quantised values are one weight."""
+    parent = path.rpartition("/")[0]
+    if {f"{parent}/base", f"{parent}/lora_a"} <= known:
+        return parent
+    return whole if (whole := _PIECE_OF_WEIGHT.sub("", path)) in known else path
+
+
 def _only_prepares_weight(op: Op, owners: Mapping[Value, str], numbers: Set[Value]) -> bool:
     operands = [value for value in op.inputs if not _is_number(value, numbers)]
     is_one_weight = len({owners.get(value) for value in operands}) == 1
     is_cheap = op.name in primitives.CHEAP or op.name.startswith("random_")
-    return is_one_weight and is_cheap and op.name not in primitives.REDUCTIONS
+    is_light = is_cheap and op.name not in primitives.REDUCTIONS
+    is_matrix_product = op.name == "dot_general" and len(op.outputs[0].shape) > 1
+    return is_one_weight and (is_light or is_matrix_product)
 
 
 def _is_number(value: Value, numbers: Set[Value]) -> bool:
