@@ -4,15 +4,14 @@ On the CPU, JAX runs them as a loop over whole arrays. Written out, they fuse in
 stores nothing but the mask. The bits are the same.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ir import compat
 from ir.builder import Builder, rewrite
+from ir.calls import Call
 from ir.graph import Graph, Op, Value
 from planner.target import Target
 
@@ -27,17 +26,9 @@ def unroll_threefry(graph: Graph, target: Target) -> Graph:
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.name != "threefry2x32" or op.outputs[0].nbytes < target.smallest_pinned_bytes:
             return None
-        call = _call(tuple(value.aval for value in op.inputs), compat.trace_settings())
-        unrolled = Op(call.primitive, op.inputs, op.outputs, call.params)
-        return builder.copy(unrolled, op.inputs, op.origin)
+        return builder.copy(Op(_UNROLLED, op.inputs, op.outputs), op.inputs, op.origin)
 
     return rewrite(graph, rule) if target.platform == "cpu" else graph
-
-
-@functools.lru_cache(maxsize=256)
-def _call(avals: tuple[Any, ...], _settings: Any) -> Any:
-    (equation,) = jax.make_jaxpr(jax.jit(threefry_rounds))(*avals).eqns
-    return equation
 
 
 def threefry_rounds(key0: Any, key1: Any, first: Any, second: Any) -> tuple[Any, Any]:
@@ -50,3 +41,6 @@ def threefry_rounds(key0: Any, key1: Any, first: Any, second: Any) -> tuple[Any,
         first += keys[count % 3]
         second += keys[(count + 1) % 3] + np.uint32(count)
     return first, second
+
+
+_UNROLLED = Call("threefry_rounds", jax.jit(threefry_rounds), multiple_results=True)
