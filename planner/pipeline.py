@@ -33,6 +33,7 @@ from planner.passes.split import split
 from planner.passes.tile import BatchLoops
 from planner.passes.tile_regions import tile_regions
 from planner.passes.unflatten import unflatten
+from planner.sharding.explicit import on_automatic_axes, output_types
 from planner.sharding.launch import Launch
 from planner.sharding.routes import Route, route_on_mesh
 from planner.switches import Switches
@@ -79,10 +80,38 @@ def _without_cycle_collection() -> Iterator[None]:
 def make_program(model: Model, selected: Selection, switches: Switches, target: Target) -> Program:
     if not model.uses_references:
         try:
-            return _make_program(model, selected, switches, target)
+            program = _without_explicit_axes(model, selected, switches, target)
+            return program or _make_program(model, selected, switches, target)
         except jax.errors.UnexpectedTracerError:
             pass
     return _make_program(as_one_op(model), selected, switches, target)
+
+
+def with_forward(model: Model, selected: Selection, graph: Graph) -> tuple[Model, Selection]:
+    """The same job for another spelling of the forward graph, which may have inputs of its own."""
+    twins = dict(zip(model.graph.inputs, graph.inputs, strict=True))
+    paths = {twins[value]: path for value, path in model.paths.items()}
+    return replace(model, graph=graph, paths=paths), {twins[v]: selected[v] for v in selected}
+
+
+def _without_explicit_axes(
+    model: Model, selected: Selection, switches: Switches, target: Target
+) -> Program | None:
+    """Plans on automatic axes, where every pass can run, and gives the results their types."""
+    if not _may_shard(switches) or not (graph := on_automatic_axes(model.graph, target.placement)):
+        return None
+    with jax.sharding.use_abstract_mesh(graph.inputs[0].aval.sharding.mesh):
+        program = _make_program(*with_forward(model, selected, graph), switches, target)
+    if program.launch is None:
+        return None
+    originals = dict(zip(graph.inputs, model.graph.inputs, strict=True))
+    trained = {originals[value]: index for value, index in program.trained.items()}
+    launch = replace(program.launch, output_types=output_types(model.graph, trained))
+    return replace(program, model=model, selected=selected, trained=trained, launch=launch)
+
+
+def _may_shard(switches: Switches) -> bool:
+    return switches.disabled.isdisjoint({"prune", "shard"})
 
 
 def _make_program(model: Model, selected: Selection, switches: Switches, target: Target) -> Program:
@@ -109,9 +138,7 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     graph = _with_outputs(joint, trained, keep_unwanted=everything is not None)
     graph = passes.record("differentiate" if everything else "prune", inline_calls(graph))
 
-    route = None
-    if switches.disabled.isdisjoint({"prune", "shard"}):
-        route = route_on_mesh(graph, model, trained, target, passes)
+    route = route_on_mesh(graph, model, trained, target, passes) if _may_shard(switches) else None
     if route is None and is_rewritable:
         untiled = passes.improve(graph, target)
         route = Route(passes.finish(passes.loop(untiled, model.data, target), target), untiled)

@@ -22,6 +22,7 @@ from planner.sharding.varying import Typed
 
 CONSTRAINT = Call("sharding_constraint", lambda x, to: jax.lax.with_sharding_constraint(x, to))
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 _LAYOUT_PARAMS = ("sharding", "out_sharding")
 # Their parameters hold a small function on scalars, whose types name the mesh too.
 _COMBINERS = ("scatter", "reduce", "select_and_scatter")
@@ -30,7 +31,7 @@ _NEEDS_ITS_MESH = ("call_model", "device_put", "layout_constraint", "shard_alike
 
 def no_mesh() -> Any:
     """A context in which the ops that passes add name no mesh."""
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    return jax.sharding.use_abstract_mesh(_NO_MESH)
 
 
 def can_erase(graph: Graph) -> bool:
@@ -45,16 +46,19 @@ def _is_plain_array(value: Value) -> bool:
 def _can_erase_op(op: Op) -> bool:
     if op.name == "device_put":
         return all(device is None for device in op.params["devices"])
-    if op.name == "sharding_constraint":
+    if op.name == "sharding_constraint" and op.primitive is not CONSTRAINT:
         return isinstance(op.params["sharding"], NamedSharding) and op.params["layout"] is None
     if op.name in _NEEDS_ITS_MESH:
         return False
     return op.name.startswith(_COMBINERS) or not list(core.jaxprs_in_params(op.params))
 
 
-def erase(graph: Graph) -> Graph:
-    """The same work on plain arrays. Layouts that it asks for remain as `CONSTRAINT` ops."""
-    return on_any_mesh(_Eraser().graph(graph))
+def erase(graph: Graph, mesh: Any = _NO_MESH) -> Graph:
+    """The same work on plain arrays, or on those of an automatic `mesh`.
+
+    Layouts that the graph asks for remain as `CONSTRAINT` ops.
+    """
+    return on_any_mesh(_Eraser(mesh).graph(graph))
 
 
 def without_constraints(graph: Graph) -> Graph:
@@ -75,12 +79,13 @@ def on_any_mesh(graph: Graph) -> Graph:
 
 
 class _Eraser:
-    def __init__(self) -> None:
+    def __init__(self, mesh: Any) -> None:
+        self._sharding = NamedSharding(mesh, jax.P())
         self._constants: dict[Value, Value] = {}
 
     def graph(self, graph: Graph) -> Graph:
         builder = Builder()
-        env = {value: Value(_plain(value)) for value in graph.inputs}
+        env = {value: Value(self._plain(value)) for value in graph.inputs}
 
         def read(values: Sequence[Value]) -> list[Value]:
             return [self._constant(v) if isinstance(v, Const) else env[v] for v in values]
@@ -89,18 +94,24 @@ class _Eraser:
             env.update(zip(op.outputs, self._op(builder, op, read(op.inputs)), strict=True))
         return builder.finish(read(graph.inputs), read(graph.outputs))
 
+    def _plain(self, value: Value) -> Any:
+        weak_type = value.aval.weak_type
+        return jax.core.ShapedArray(value.shape, value.dtype, weak_type, sharding=self._sharding)
+
     def _constant(self, constant: Const) -> Value:
         if constant not in self._constants:
-            self._constants[constant] = Const(_plain(constant), constant.data)
+            self._constants[constant] = Const(self._plain(constant), constant.data)
         return self._constants[constant]
 
     def _op(self, builder: Builder, op: Op, operands: list[Value]) -> Sequence[Value]:
         builder.origin = op.origin
-        results = tuple(Value(_plain(value)) for value in op.outputs)
+        results = tuple(Value(self._plain(value)) for value in op.outputs)
         if op.name == "pvary":
             return operands
         if op.name == "psum_invariant" and all(isinstance(x, str) for x in op.params["axes"]):
             return [PSUM.add(builder, operands, results[0], axes=op.params["axes"])]
+        if isinstance(op.primitive, Call):  # It takes whatever types it is given.
+            return builder.keep(op.rewired(operands, results, op.origin))
         if op.name in ("reshard", "sharding_constraint"):
             to = op.params.get("sharding") or op.params["dst_sharding"]
             if to.mesh.empty or to.mesh.abstract_mesh.manual_axes or _only_changes_mesh(op):
@@ -128,10 +139,6 @@ def _only_changes_mesh(op: Op) -> bool:
     """As on the way into `auto_axes` and out of it."""
     meshes = {value.aval.sharding.mesh for value in (*op.inputs, *op.outputs)}
     return op.name == "reshard" and any(mesh.auto_axes for mesh in meshes)
-
-
-def _plain(value: Value) -> Any:
-    return jax.core.ShapedArray(value.shape, value.dtype, weak_type=value.aval.weak_type)
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,23 @@ def test_only_trained_elements_are_reduced(kind, loss, trainable):
     assert (reduced(plan.compiled), gathered(plan.compiled)) == (size_of(grads) + 1, 0)
 
 
+def test_explicit_axes_lose_no_pass_and_keep_their_types():
+    def loss(params, x):
+        h = lax.scan(lambda h, w: (jax.nn.relu(h @ w), None), x, params["stack"])[0]
+        return jax.nn.logsumexp(h, 1).mean(), h
+
+    params, options = (
+        {"stack": normal(0, 8, 8, 8)},
+        {"trainable": {"stack": np.s_[7:]}, "has_aux": True},
+    )
+    plans = [
+        data_parallel(loss, params, batch(16, 8), mesh=make_mesh(kind), **options)[0]
+        for kind in (AUTO, EXPLICIT)
+    ]
+    assert plans[1].report.flops == plans[0].report.flops
+    assert plans[1].compiled.out_info[0][1].sharding.spec[0] == "data"
+
+
 def batch_norm(params, x):
     h = x @ params["low"]["w"]
     return mlp_loss(params, (h - h.mean(0)) * lax.rsqrt(h.var(0) + 1e-3) + params["low"]["b"])
