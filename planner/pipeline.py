@@ -169,8 +169,8 @@ class _Passes:
 
     def improve(self, graph: Graph, target: Target) -> Graph:
         graph = self._run("simplify", lambda graph: unflatten(simplify(graph)), graph)
-        graph = self._run("reorder", reorder, graph, Phase.BACKWARD, target)
         graph = self._run("narrow", narrow, graph)
+        graph = self._run("reorder", reorder, graph, Phase.BACKWARD, target)
         graph = self._run("lower", lower, graph, target)
         return self._run("recompute", recompute, graph, target)
 
