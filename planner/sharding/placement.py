@@ -53,6 +53,21 @@ def _sharding_of(leaf: Any) -> NamedSharding | None:
     return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
 
 
+def on_explicit_mesh(avals: list[Any]) -> list[Any]:
+    """The types of a call, with an array that is on no mesh taken as whole on the others' mesh.
+
+    Under explicit axes, JAX cannot lay out the gradient of a weight that is on none.
+    """
+    meshes = [aval.sharding.mesh if type(aval) is jax.core.ShapedArray else None for aval in avals]
+    explicit = next((mesh for mesh in meshes if mesh and mesh.explicit_axes), None)
+    if explicit is None or explicit.manual_axes:
+        return avals
+    return [
+        aval.update(sharding=named(explicit, ())) if mesh and mesh.empty else aval
+        for aval, mesh in zip(avals, meshes, strict=True)
+    ]
+
+
 def spec_of(sharding: Any) -> Spec:
     """Mesh axes of size one split nothing, and are left out."""
     if not isinstance(sharding, NamedSharding):
