@@ -8,6 +8,7 @@ import jax
 
 from ir import compat
 from planner.errors import PlanError
+from planner.sharding.placement import on_explicit_mesh
 
 
 def path_of(keys: Any) -> str:
@@ -44,7 +45,7 @@ def call_types(params: Any, args: tuple[Any, ...]) -> list[Any]:
                 f"{call_names(params, args)[position]} is a {type(leaf).__name__} that JAX cannot "
                 f"take as an array ({error}). Close over it, or bind it with functools.partial."
             ) from None
-    return avals
+    return on_explicit_mesh(avals)
 
 
 def with_ancestors(path: str) -> list[str]:
