@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import jax
@@ -86,13 +87,13 @@ class EquinoxAdapter(Adapter):
         if _takes_one_leaf(trainable) or _nodes(trainable, eqx.Module):
             try:
                 kept = eqx.filter(self.with_arrays(arrays), trainable)
-                flags = [leaf is not None for leaf in self.structure.flatten_up_to(kept)]
+                leaves = compress(self._whole.flatten_up_to(kept), self._is_array)
             except ValueError as error:
                 raise PlanError(
                     f"trainable is no filter for this model: {str(error)[:400]}\nStart from "
                     "jax.tree.map(lambda _: False, model), and set parts of it with eqx.tree_at."
                 ) from None
-            trainable = self.tree(flags)
+            trainable = self.tree(leaf is not None for leaf in leaves)
         return super().select(trainable, arrays)
 
 
