@@ -2,19 +2,25 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from planner.api import LossFunction, Options, make_plan
+import jax
+
+from planner.api import LossFunction, Options, make_plan, plan_call
 from planner.errors import PlanError
 from planner.lora.adapt import add_lora, merge_lora
 from planner.pictures.choices_view import draw_choices
 from planner.pictures.markup import save_page
 from planner.pipeline import Program
+from planner.plan import Plan
 from planner.report.choice_costs import ChoiceCost, choice_cost, format_choices
 from planner.report.choices import LoraChoice, usual_choices
+from planner.switches import PASS_NAMES
 
 # It takes long to plan, and changes neither figure much, as padded rows count as live.
 _LEFT_OUT = frozenset({"compact"})
+_ALL_BUT_PRUNE = frozenset(PASS_NAMES) - {"prune"}
 
 
 class Comparison(dict[str, ChoiceCost]):
@@ -52,16 +58,12 @@ def compare(
         )
     warned: set[str] = set()
 
-    def merging(adapted: Any, *args: Any) -> Any:
-        return loss_fn(merge_lora(adapted), *args)
-
     def program_for(choice: Any) -> Program:
-        loss, weights = loss_fn, params
-        if isinstance(choice, LoraChoice):
-            weights = add_lora(params, choice.targets, rank=choice.rank, layout=choice.layout)
-            loss, choice = merging, None
         options = Options(trainable=choice, has_aux=has_aux, left_out=_LEFT_OUT)
-        return make_plan(loss, weights, args, options, warned).runner.program
+        if not isinstance(choice, LoraChoice):
+            return plan_call(loss_fn, params, args, options, warned).runner.program
+        traced = replace(options, trainable=choice.targets, left_out=_ALL_BUT_PRUNE)
+        return _with_adapters(plan_call(loss_fn, params, args, traced, warned), choice, warned)
 
     last = {}
     if choices is None:
@@ -75,3 +77,21 @@ def compare(
             raise PlanError(f"For the choice {name!r}: {error}") from None
     costs.update(last)
     return costs
+
+
+def _with_adapters(plan: Plan, choice: LoraChoice, warned: set[str]) -> Program:
+    """Adapts what `plan` trains. As a flat dict of shapes, any framework's model can take that."""
+    model, trained = plan.runner.program.model, plan.runner.program.trained
+    paths, leaves = list(model.paths.values()), jax.tree.leaves(plan.shapes)
+    if any(part is not None for part in trained.values()):
+        raise PlanError("A LoraChoice's targets give a part of a weight. Name whole weights.")
+    targets = [model.paths[value] for value in trained]
+    weights = dict(zip(paths, leaves, strict=False))
+    adapted = add_lora(weights, targets, rank=choice.rank, layout=choice.layout)
+
+    def loss(adapted: Any, *data: Any) -> Any:
+        value, *aux = model.function(*map(merge_lora(adapted).get, paths), *data)
+        return value, aux
+
+    options = Options(has_aux=True, left_out=_LEFT_OUT)
+    return make_plan(loss, adapted, tuple(leaves[len(paths) :]), options, warned).runner.program

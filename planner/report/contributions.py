@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ir.graph import Graph
 from planner import cost
-from planner.pipeline import Program, make_program
+from planner.pipeline import Program, make_program, with_forward
 from planner.switches import PASS_NAMES, Switches
 
 _LEAST_CHANGE = 0.01
@@ -68,5 +67,6 @@ def _without_false_starts(history: Sequence[tuple[str, Graph]]) -> list[tuple[st
 
 
 def _only_pruned(program: Program, forward: Graph) -> Graph:
-    model, switches = replace(program.model, graph=forward), frozenset(PASS_NAMES) - {"prune"}
-    return make_program(model, program.selected, Switches(switches), program.target).untiled
+    model, selected = with_forward(program.model, program.selected, forward)
+    switches = frozenset(PASS_NAMES) - {"prune"}
+    return make_program(model, selected, Switches(switches), program.target).untiled

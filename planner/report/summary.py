@@ -1,11 +1,13 @@
 """A plan's totals."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from ir.graph import Graph
 from planner.cost import count_flops, trips
 from planner.pipeline import Program, make_program
 from planner.report.contributions import Cost, costs_by_pass, shards
@@ -23,16 +25,18 @@ class Report:
         program: Program,
         layers: Layers,
         compiled: Callable[[], Any],
-        compile_other: Any = None,
+        compile_other: Callable[[Program], Any],
     ) -> None:
         """`compiled` gives the step's `Compiled`, and `compile_other` that of another program."""
         self._program, self._compiled, self._compile_other = program, compiled, compile_other
         self.layers = layers
         self.skipped = [name for name, layer in layers.items() if layer.role is Role.SKIPPED]
         self.flops = shards(program) * sum(map(count_flops, program.graph.ops))
-        self.tile_counts = [
-            trips(op) for op in program.graph.ops if trips(op) > 1 and not op.origin.layer
-        ]
+        self.tile_counts = list(_tile_counts(program.graph))
+        self.skips_rows = any(
+            name == "compact" and after.ops != before.ops
+            for (_, before), (name, after) in itertools.pairwise(program.history)
+        )
         self.is_pruned = "prune" not in program.switches.disabled
         # An abstract mesh has no devices to compile for.
         mesh = program.target.placement.mesh if program.target.placement else None
@@ -88,3 +92,10 @@ class Report:
 
     def __repr__(self) -> str:
         return f"Report(flops={self.flops:,}, skipped={self.skipped})"
+
+
+def _tile_counts(graph: Graph) -> Iterator[int]:
+    """The most trips of each of the planner's outermost loops, which belong to no layer."""
+    for op in graph.ops:
+        if op.regions and not op.origin.layer:
+            yield from [trips(op)] if trips(op) > 1 else _tile_counts(op.regions[0])

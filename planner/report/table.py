@@ -1,6 +1,5 @@
-"""A report as a table, in text and in HTML."""
+"""A report as a table of text."""
 
-import html
 import itertools
 from collections.abc import Sequence
 
@@ -9,7 +8,6 @@ from planner.report.summary import Report
 
 Row = tuple[str, ...]
 HEADER = ("layer", "role", "forward", "backward", "kept")
-_TEXT_COLUMNS = 2
 _MOST_OBSTACLES_SHOWN = 8
 
 
@@ -39,7 +37,7 @@ def _total(title: str, layers: Layers) -> Row:
 
 def layer_rows(report: Report) -> tuple[list[Row], list[Row]]:
     body: list[Row] = []
-    for layer in report.layers.values():
+    for layer in map(report.layers.__getitem__, report.flow.order):
         figures = _figures(layer.forward_flops, layer.backward_flops, layer.kept_bytes)
         shown = (figures[0], "-", "-") if layer.role is Role.SKIPPED else figures
         body.append((layer.name, layer.role, *shown))
@@ -55,7 +53,9 @@ def notes(report: Report) -> list[str]:
             len(report.tile_counts) > 8
         )
         notes.append(f"Runs in tiles ({counts}): only one tile's share of what is kept is alive.")
-    if report.device_count > 1 and report._compile_other:
+    if report.skips_rows:
+        notes.append("Skips padding or ignored labels at run time; the figures count them as live.")
+    if report.device_count > 1:
         sent, unpruned = map(format_bytes, (report.bytes_sent, report.unpruned_bytes_sent))
         notes.append(
             f"On {report.device_count} devices, each sends {sent} a step; unpruned, {unpruned}."
@@ -91,19 +91,3 @@ def format_text(report: Report) -> str:
     if (more := len(report.obstacles) - _MOST_OBSTACLES_SHOWN) > 0:
         lines.append(f"report.obstacles has {more} more.")
     return "\n".join(lines)
-
-
-def format_html(report: Report) -> str:
-    def section(rows: list[Row], tag: str) -> str:
-        def cell(k: int, text: str) -> str:
-            side = "left" if k < _TEXT_COLUMNS else "right"
-            return f'<{tag} style="text-align:{side}">{html.escape(text)}</{tag}>'
-
-        return "".join(f"<tr>{''.join(map(cell, range(len(r)), r))}</tr>" for r in rows)
-
-    body, totals = layer_rows(report)
-    return (
-        f"<table><thead>{section([HEADER], 'th')}</thead><tbody>{section(body, 'td')}</tbody>"
-        f"<tfoot>{section(totals, 'th')}</tfoot></table>"
-        f"<p>{html.escape(' '.join(notes(report)))}</p>"
-    )

@@ -6,8 +6,9 @@ from ir import axes, primitives
 from ir.axes import SUM, Link
 from ir.cuts import Axis, Cut, Linker, cut_axes
 from ir.graph import Graph, Op, Value
-from planner.passes.loops import may_cut
+from planner.passes.loops import cut_rule
 from planner.report.obstacles.obstacle import Finding, why_whole
+from planner.target import Target
 
 
 def batched(data: Sequence[Value], axis: int = 0) -> list[Value]:
@@ -19,13 +20,13 @@ def batched(data: Sequence[Value], axis: int = 0) -> list[Value]:
     return max(by_size.values(), key=len, default=[])
 
 
-def tile_findings(graph: Graph, data: Sequence[Value]) -> list[Finding]:
+def tile_findings(graph: Graph, data: Sequence[Value], target: Target) -> list[Finding]:
     """Along the first axis of the data, unless the second serves as well, as in time-major data."""
-    linker, weights = Linker(graph, may_cut), set(graph.inputs) - set(data)
-    first = _Sweep(graph, linker, [(value, 0) for value in batched(data)], weights)
+    weights = set(graph.inputs) - set(data)
+    first = _Sweep(graph, target, [(value, 0) for value in batched(data)], weights)
     if not (findings := first.findings()):
         return []
-    second = _Sweep(graph, linker, [(value, 1) for value in batched(data, 1)], weights)
+    second = _Sweep(graph, target, [(value, 1) for value in batched(data, 1)], weights)
     is_as_good = not second.findings() and second.cut_bytes >= 0.9 * first.cut_bytes > 0
     return [] if is_as_good else findings
 
@@ -34,10 +35,11 @@ class _Sweep:
     """Follows the batch axis from `starts`, and picks it up again after an op that has none."""
 
     def __init__(
-        self, graph: Graph, linker: Linker, starts: Sequence[Axis], weights: Collection[Value]
+        self, graph: Graph, target: Target, starts: Sequence[Axis], weights: Collection[Value]
     ) -> None:
         self._graph, self._cut, self._axes = graph, Cut(), dict(starts)
-        self._from_model = set(weights)
+        self._target, self._from_model = target, set(weights)
+        linker = Linker(graph, cut_rule(target))
         for start in starts:
             linker.spread(self._cut, start)
         for op in graph.ops:
@@ -80,6 +82,7 @@ class _Sweep:
 
     def _why_uncut(self, op: Op) -> str:
         given = tuple(map(self._axes.get, op.inputs))
+        may_cut = cut_rule(self._target)
         if any(link.inputs == given and not may_cut(op, link) for link in axes.links(op)):
             return "in a loop it would be slow, or round differently"
         return why_whole(op, "it mixes the examples of a batch")
@@ -95,5 +98,5 @@ class _Sweep:
         ]
         if any(axis < 0 for _, axis in starts):
             return [(op, "it loops over the examples, one after another")]
-        sweep = _Sweep(body, Linker(body, may_cut), starts, body.inputs)
+        sweep = _Sweep(body, self._target, starts, body.inputs)
         return sweep.findings(body.outputs[: op.params["carries"]])

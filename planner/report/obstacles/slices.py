@@ -10,7 +10,7 @@ from planner.report.obstacles.obstacle import Finding, why_whole
 
 
 def narrow_findings(narrowed: Graph) -> Iterator[Finding]:
-    needs = needed_boxes(narrowed, ())
+    needs = needed_boxes(narrowed)
     costly: set[Value] = set()
     for op in narrowed.ops:
         if op.name in primitives.CHEAP and costly.isdisjoint(op.inputs):
