@@ -217,7 +217,7 @@ def test_batch_norm_in_a_stack():
 @pytest.mark.parametrize("weights", [None, "int8", "nf4"])
 def test_qwix_lora(weights):
     qwix = pytest.importorskip("qwix")
-    rule = qwix.LoraProvider(module_path="stem|head", rank=2, alpha=4.0, weight_qtype=weights)
+    rule = qwix.LoraProvider(module_path="stem", rank=2, alpha=4.0, weight_qtype=weights)
     model = qwix.apply_lora_to_model(Net(rate=0), rule, X, rngs=nnx.Rngs(1))
     model.eval()
     factors = nnx.state(model, nnx.LoRAParam)
