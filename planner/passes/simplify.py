@@ -18,6 +18,7 @@ from ir.constants import known_array, uniform_value
 from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Op, Shape, Value
 from ir.jaxpr import from_function
+from planner.passes.one_hot import sum_as_pick
 
 _Results = Sequence[Value] | None
 _Rules = dict[str, Callable[[Builder, Op], _Results]]
@@ -253,7 +254,12 @@ def _row(stack: Any, trip: Any, *, first: int) -> Any:
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
-_INDEXING_RULES: _Rules = {"dynamic_slice": _dynamic_slice, "gather": _gather, "mul": _times_one}
+_INDEXING_RULES: _Rules = {
+    "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
+    "mul": _times_one,
+    "reduce_sum": sum_as_pick,
+}
 
 _JOINT_RULES: _Rules = {
     **dict.fromkeys(primitives.IDENTITIES, lambda _, op: op.inputs),
