@@ -50,11 +50,12 @@ class Positions:
                 self._readers.setdefault(value, []).append(op)
             if self.is_cut_scan(op):
                 self._join(op)
-        seeds = [(softmax.scores, len(softmax.scores.shape) - 1) for softmax in softmaxes]
-        seeds = [seed for seed in seeds or self._weight_axis() if self._may_follow(*seed)]
-        self._shortest = max((v.shape[axis] for v, axis in seeds), default=0) * _SHORT_SHARE
-        for value, axis in sorted(seeds, key=lambda seed: -seed[0].shape[seed[1]]):
-            self._spread(value, Place(axis, 0))
+        keys = [(softmax.scores, len(softmax.scores.shape) - 1) for softmax in softmaxes]
+        self._shortest = 0.0
+        # With no attention to go by, the first mask or tokens that the model reads show the axis.
+        for seeds in [keys] if keys else ([seed] for seed in self._weight_axes()):
+            if not self.tracks:
+                self._spread_from([seed for seed in seeds if self._may_follow(*seed)])
         self._settle(body.graph)
         self._follow_readers(body.graph)
         spans = [
@@ -99,11 +100,15 @@ class Positions:
             for k, axis in enumerate(link.inputs)
         )
 
-    def _weight_axis(self) -> list[tuple[Value, int]]:
-        """With no attention to go by, the first mask or tokens show where the positions are."""
+    def _weight_axes(self) -> list[tuple[Value, int]]:
         weights = filter(self.body.sources.is_weight, self.body.graph.inputs)
-        found = ((v, k) for v in weights for k in range(len(v.shape)) if self._may_follow(v, k))
-        return sorted(found, key=lambda seed: seed[0].is_inexact)[:1]
+        found = [(value, axis) for value in weights for axis in range(len(value.shape))]
+        return sorted(found, key=lambda seed: seed[0].is_inexact)
+
+    def _spread_from(self, seeds: Sequence[tuple[Value, int]]) -> None:
+        self._shortest = max((v.shape[axis] for v, axis in seeds), default=0) * _SHORT_SHARE
+        for value, axis in sorted(seeds, key=lambda seed: -seed[0].shape[seed[1]]):
+            self._spread(value, Place(axis, 0))
 
     def _may_follow(self, value: Value, axis: int) -> bool:
         return self.body.batch_axis.get(value, axis) != axis and value.shape[axis] > 1
