@@ -94,3 +94,30 @@ def test_a_chain_that_gains_nothing_is_left_alone(layer, rank):
     with fired_passes() as fired:
         planner.compile(loss_of(layer), *adapted(rank=rank), trainable=["a", "b"])
     assert "reorder" not in fired
+
+
+def attention_block(params, x, tokens):
+    q, k, v = ((x @ params[n] + params[n + "b"]).reshape(*x.shape[:2], 2, -1) for n in "qkv")
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))
+    return jnp.sum(jnp.einsum("bhqk,bkhd->bqhd", weights, v)[:, tokens] ** 2)
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(("tokens", "projects_keys"), [(slice(1), False), (slice(None), True)])
+def test_one_query_needs_no_keys_or_values_of_its_own(tokens, projects_keys):
+    width, x = 64, normal(0, 3, 40, 64)
+    params = {n: normal(k, width, width) for k, n in enumerate("qkv")}
+    params |= {n + "b": normal(k, width) for k, n in enumerate("qkv")} | {"x": x}
+    plan = checked_plan(lambda p: attention_block(p, p["x"], tokens), params)
+    assert (plan.report.flops > 2 * x.size * width) == projects_keys
+
+
+def test_scores_are_not_spread_over_an_adapters_sum():
+    def loss(params, x):
+        q = x @ params["w"] + params["bias"] + x @ params["a"] @ params["b"]
+        return jnp.sum(jnp.einsum("bqd,bkd->bqk", q, jnp.sin(q)) ** 2)
+
+    params, x = adapted()
+    with fired_passes() as fired:
+        planner.compile(loss, params | {"bias": normal(3, OUTPUTS)}, x, trainable=["a", "b"])
+    assert "reorder" not in fired
