@@ -39,7 +39,7 @@ def narrow(graph: Graph) -> Graph:
     return remove_dead_code(_Rebuild(supports).run(graph, _find_shares(graph, supports)[0]))
 
 
-def needed_boxes(graph: Graph, *_: object) -> Mapping[Value, Box | None]:
+def needed_boxes(graph: Graph) -> Mapping[Value, Box | None]:
     """What `narrow` would read of each value."""
     return _find_shares(graph, _Supports(graph))[1]
 

@@ -16,6 +16,7 @@ class Isolated:
 
     def __init__(self, body: Body, around: Sources) -> None:
         self.extent = body.loop.cut.extent
+        self._around = around
         self.links: dict[Op, Link] = {}
         self.batch_axis: dict[Value, int] = {}
         self.outer: dict[Value, Value] = {}  # what each input, and each scan's constant, stands for
@@ -49,6 +50,8 @@ class Isolated:
     def _read(self, form: Form, forms: dict[Form, Value]) -> Value:
         if isinstance(form[0], Const) and form[1] is None:
             return form[0]
+        if form not in forms:  # Each layer may spell the same mask again.
+            form = self._around.first_copy(form[0]), form[1]
         if form not in forms:
             forms[form] = self._value(*form)
             self.outer[forms[form]] = form[0]

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ir import primitives
 from ir.builder import Builder
-from ir.graph import Graph, Op, Value
+from ir.graph import Value
 from planner.passes.compact.isolated import Isolated
 from planner.passes.compact.positions import Positions
 from planner.passes.compact.softmaxes import Softmax
@@ -26,19 +25,6 @@ class _Attention(NamedTuple):
     query_axis: int | None
     queries: tuple[int, int]
     keys: tuple[int, int]
-
-
-def first_copies(graph: Graph, body: Isolated) -> dict[Value, Value]:
-    """For each result, the first one that is computed in the same way from the same values."""
-    first: dict[Value, Value] = {}
-    seen: dict[Hashable, Op] = {}
-    for op in graph.walk():
-        twin = op
-        if op.name in primitives.CHEAP - {"reduce"} and body.sources.is_early(op.outputs[0]):
-            inputs = tuple(first.get(value, value) for value in op.inputs)
-            twin = seen.setdefault((op.primitive, repr(op.params), inputs), op)
-        first.update(zip(op.outputs, twin.outputs, strict=True))
-    return first
 
 
 def in_order(assumed: Iterable[Assumption], body: Isolated) -> list[Weight | Picks]:
@@ -67,11 +53,10 @@ def write_live_rows(
             live = builder.call(_with_picked, live, array, size=each.size, **place)
         else:
             live = builder.call(_with_nonzero, live, array, axis=each.place.axis, **place)
-    copies = first_copies(body.graph, body)
     attentions: dict[Hashable, tuple[_Attention, list[Value]]] = {}
     for softmax in softmaxes:
         attention = _attention(softmax, positions)
-        masks = [copies.get(mask.value, mask.value) for mask in softmax.masks]
+        masks = [body.sources.first_copy(mask.value) for mask in softmax.masks]
         if (key := (attention, *masks)) not in attentions:
             early = [body.early(builder, mask, known) for mask in masks]
             attentions[key] = attention, [_unbroadcast(builder, mask) for mask in early]
@@ -79,6 +64,8 @@ def write_live_rows(
         builder.call(_seen, *masks, attention=attention, count=body.extent)
         for attention, masks in attentions.values()
     ]
+    if not spans:  # An example with no rows would have no place for its own results.
+        live = builder.call(_with_a_row, live)
     kinds = tuple(attention for attention, _ in attentions.values())
     return builder.call(_with_their_keys, live, *seen, attentions=kinds)
 
@@ -151,20 +138,24 @@ def _seen(*masks: Any, attention: _Attention, count: int) -> Any:
     return any_by(seen, attention.batch_axis, count, [attention.query_axis, seen.ndim - 1])
 
 
+def _with_a_row(live: Any) -> Any:
+    return _with(live, ~live.any(axis=1, keepdims=True), 0, 1)
+
+
 def _with_their_keys(live: Any, *seen: Any, attentions: Sequence[_Attention]) -> Any:
-    """Every example keeps a row. Where a second round finds more keys, all its rows are live."""
+    """Where a second round finds more keys, all of an example's rows are live."""
+    pairs = list(zip(seen, attentions, strict=True))
+    for sees, attention in pairs:
+        if sees.shape[1] == 1:
+            live = _with(live, sees[:, 0], *attention.keys)
+    by_query = [(sees, attention) for sees, attention in pairs if sees.shape[1] > 1]
 
     def one_round(rows: Any) -> Any:
-        for sees, attention in zip(seen, attentions, strict=True):
-            if attention.query_axis is not None:
-                start, size = attention.queries
-                asks = rows[:, start : start + size]
-                sees = (
-                    sees
-                    & (asks.any(axis=1, keepdims=True) if sees.shape[1] == 1 else asks)[..., None]
-                )
-            rows = _with(rows, sees.any(axis=1), *attention.keys)
+        for sees, attention in by_query:
+            start, size = attention.queries
+            asked = sees & rows[:, start : start + size, None]
+            rows = _with(rows, asked.any(axis=1), *attention.keys)
         return rows
 
-    live = one_round(_with(live, ~live.any(axis=1, keepdims=True), 0, 1))
-    return live | (one_round(live) != live).any(axis=1, keepdims=True)
+    live = one_round(live)
+    return live | (one_round(live) != live).any(axis=1, keepdims=True) if by_query else live

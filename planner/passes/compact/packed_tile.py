@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ir import primitives
 from ir.axes import SUM
@@ -101,20 +102,24 @@ class PackedTile:
     def _starts(self, layout: Layout) -> slots.Layout:
         return tuple((axis, offset - self._positions.first) for axis, offset in layout)
 
-    def _spread(self, value: Value, fill: float) -> Value:
+    def _spread(
+        self, value: Value, fill: float, windows: Mapping[int, tuple[int, int]] | None = None
+    ) -> Value:
+        """`windows` gives where the wanted entries of each axis of rows start and stop."""
         axis, examples = self._body.batch_axis[value], self._maps.examples
         if value in self._whole:
             sizes = {"extent": self._body.extent, "blocks": self._places}
             return self._builder.call(take_blocks, self._whole[value], examples, axis=axis, **sizes)
         layout = self._positions.layout(value)
+        windows = windows or {axis: (0, value.shape[axis]) for axis, _ in layout}
         return self._builder.call(
             slots.spread,
             self.read(value, layout),
             self._maps.rows,
             batch_axis=axis,
             slots=self._slots,
-            layout=self._starts(layout),
-            sizes=tuple(value.shape[place.axis] for place in layout),
+            layout=tuple((k, start + windows[k][0]) for k, start in self._starts(layout)),
+            sizes=tuple(stop - start for start, stop in windows.values()),
             fill=fill,
         )
 
@@ -157,6 +162,9 @@ class PackedTile:
 
     def _write_op(self, op: Op, totals: Mapping[Value, Value]) -> None:
         link, is_packed = self._body.links[op], self._positions.runs_packed(op)
+        if op.name == "slice" and self._positions.layout(op.inputs[0]) and not is_packed:
+            self._write_slice(op)
+            return
         seeded = {operand: totals[op.outputs[result]] for result, operand in link.seeds}
         operand = self._packed_operand if is_packed else self._spread_operand
         inputs = [seeded.get(k) or operand(op, k) for k in range(len(op.inputs))]
@@ -174,6 +182,19 @@ class PackedTile:
         if op.name == "reduce_max" and op.inputs[0] in self._fills:
             # A shift may hide a maximum that is too low, as `logsumexp` puts 0 in place of -inf.
             self._test(op.outputs[0], self._fills[op.inputs[0]])
+
+    def _write_slice(self, op: Op) -> None:
+        """Spreads only the rows that the slice takes, such as one token."""
+        (value,), (result,) = op.inputs, op.outputs
+        starts, limits = list(op.params["start_indices"]), list(op.params["limit_indices"])
+        windows = {axis: (starts[axis], limits[axis]) for axis, _ in self._positions.layout(value)}
+        array = self._spread(value, 0, windows)
+        for axis in (*windows, self._body.batch_axis[value]):
+            starts[axis], limits[axis] = 0, array.shape[axis]
+        bounds = {"start_indices": tuple(starts), "limit_indices": tuple(limits)}
+        self._set(
+            result, (), self._builder.call(lax.slice, array, strides=op.params["strides"], **bounds)
+        )
 
     def _write_product(self, op: Op, product: SlotProduct) -> None:
         maps, (track,) = self._maps, self._positions.tracks[op]

@@ -1,6 +1,5 @@
 """Turns a loop over a batch's tiles into one over as many packed slots as its live rows fill."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +19,8 @@ from planner.passes.compact.softmaxes import Softmax, find_softmaxes
 from planner.passes.compact.zeros import Span, Zeros
 from planner.passes.loop_bodies import Body
 from planner.passes.loop_writer import merge_share, starting_values, write_remainder
+
+_SMALLEST_SUMMED = 4096  # XLA compiles a kernel for each smaller sum, and calls a library otherwise
 
 
 def prove(body: Isolated) -> Proof | None:
@@ -109,5 +110,8 @@ def _advance(held: Any, holds: Any, first: Any, used: Any, *, by: int) -> tuple[
 
 def _must_retry(live: Any, held: Any, *results: Any) -> Any:
     """One example's NaN can reach another in its slot, through a product with zero."""
-    finite = (jnp.isfinite(r).all() for r in results if jnp.issubdtype(r.dtype, jnp.inexact))
-    return lax.bitwise_not(live.all() | functools.reduce(jnp.logical_and, finite, held))
+    floats = [r for r in results if jnp.issubdtype(r.dtype, jnp.inexact)]
+    parts = (r.ravel() if r.size < _SMALLEST_SUMMED else r.sum()[None] for r in floats)
+    reals = (jnp.abs(part) if jnp.iscomplexobj(part) else part for part in parts)
+    joined = jnp.concatenate([jnp.zeros(1, np.float32), *(r.astype(np.float32) for r in reals)])
+    return ~(live.all() | (held & jnp.isfinite(lax.optimization_barrier(joined).sum())))

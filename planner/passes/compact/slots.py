@@ -48,24 +48,27 @@ def fill_slots(live: Any, *, places: int) -> tuple[Any, Any]:
 
 
 def tile_maps(members: Any, live: Any, first_slot: Any, *, slots: int) -> Maps:
+    """It sorts, since XLA takes several kernels for a cumulative sum, each slow to compile."""
     places, length = members.shape[1], live.shape[1]
     members = lax.dynamic_slice_in_dim(members, first_slot, slots, allow_negative_indices=False)
     is_taken = members.ravel() >= 0
     examples = jnp.where(is_taken, members.ravel(), members[0, 0])
-    held = jnp.take(live, examples, axis=0, mode="clip")
-    in_slot = (held & is_taken[:, None]).reshape(slots, places * length)
-    counts = jnp.cumsum(in_slot, axis=1, dtype=np.int32)
-    slot = lax.iota(np.int32, slots)[:, None]
-    rows = jnp.where(in_slot, slot * length + counts - 1, np.int32(-1)).reshape(-1, length)
-    rows = jnp.where(is_taken[:, None], rows, rows[:1])
-    row = lax.iota(np.int32, length)[None]
-    source = (counts[:, None, :] <= row[..., None]).sum(axis=2, dtype=np.int32)
-    is_real = row < counts[:, -1:]
-    source = jnp.where(is_real, source + slot * (places * length), source[0, 0])
+    in_slot = (jnp.take(live, examples, axis=0, mode="clip") & is_taken[:, None]).reshape(slots, -1)
+    numbers = lax.iota(np.int32, in_slot.size).reshape(in_slot.shape)
+    is_dead, sources = lax.sort_key_val(~in_slot, numbers)
+    slot, row = (lax.broadcasted_iota(np.int32, in_slot.shape, axis) for axis in (0, 1))
+    rows = lax.sort_key_val(sources, jnp.where(is_dead, np.int32(-1), slot * length + row))[1]
+    rows = jnp.where(is_taken[:, None], rows.reshape(-1, length), rows[:1, :length])
+    is_real = ~is_dead[:, :length]
+    source = jnp.where(is_real, sources[:, :length], sources[0, 0])
     place, position = lax.div(source, np.int32(length)), lax.rem(source, np.int32(length))
+    # An example with no dead rows has a slot to itself, whose last row is then the first place's.
+    is_whole = is_real[:, -1] & (place[:, -1] == slot[:, 0] * places)
+    has_dead_rows = is_taken & ~jnp.repeat(is_whole, places)
     example = jnp.take(examples, place, mode="clip")
-    has_dead_rows = is_taken & ~held.all(axis=1)
-    return Maps(examples, is_taken, has_dead_rows, rows, place, example, position, is_real)
+    maps = Maps(examples, is_taken, has_dead_rows, rows, place, example, position, is_real)
+    stored: Maps = lax.optimization_barrier(maps)  # or XLA works them out again in every reader
+    return stored
 
 
 def _leading(array: Any, batch_axis: int, count: int, axes: Sequence[int]) -> Any:

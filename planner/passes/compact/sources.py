@@ -1,10 +1,13 @@
 """Tells what follows from the data alone, such as masks and loss weights, from the model's work."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from ir import primitives
 from ir.graph import Graph, Op, Value
+
+_LIGHT = primitives.CHEAP | primitives.CUMULATIVE | {"optimization_barrier", "sort"}
+_SAME_BY_PARAMETERS = primitives.CHEAP - {"reduce"}
 
 
 class Source(enum.Flag):
@@ -19,6 +22,7 @@ class Sources:
 
     def __init__(self, graph: Graph, inputs: Sequence[Source]) -> None:
         self._of: dict[Value, Source] = {}
+        self._first: dict[Value, Value] = {}
         self._follow(graph, inputs)
 
     def of(self, value: Value) -> Source:
@@ -32,13 +36,21 @@ class Sources:
         rank = sum(size > 1 for size in value.shape) if value.size else 0
         return self.of(value) == Source.DATA and 1 <= rank <= 2
 
+    def first_copy(self, value: Value) -> Value:
+        """The first early value of its region that is made in the same way from the same ones."""
+        return self._first.get(value, value)
+
     def _follow(self, graph: Graph, inputs: Sequence[Source]) -> None:
         self._of.update(zip(graph.inputs, inputs, strict=True))
+        seen: dict[Hashable, Op] = {}
         for op in graph.ops:
             found = Source.MODEL if _is_costly(op) else Source(0)
             for value in op.inputs:
                 found |= self.of(value)
             self._of.update(dict.fromkeys(op.outputs, found))
+            if Source.MODEL not in found and op.name in _SAME_BY_PARAMETERS:
+                key = op.primitive, repr(op.params), *map(self.first_copy, op.inputs)
+                self._first.update(zip(op.outputs, seen.setdefault(key, op).outputs, strict=True))
             if op.name in ("scan", "while") and op.regions:
                 # The counters of the planner's own loops pick the tiles' data.
                 is_own, consts = not op.origin.layer, op.params["consts"]
@@ -52,5 +64,4 @@ class Sources:
 def _is_costly(op: Op) -> bool:
     if op.name == "threefry2x32" or op.has_effects:
         return True
-    is_light = op.name in primitives.CHEAP or op.name in primitives.CUMULATIVE
-    return not is_light and (op.name != "scan" or any(v.is_inexact for v in op.outputs))
+    return op.name not in _LIGHT and (op.name != "scan" or any(v.is_inexact for v in op.outputs))
