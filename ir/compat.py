@@ -34,6 +34,12 @@ def varying_axes(aval: Any) -> frozenset[str]:
     return frozenset(aval.mat.varying)
 
 
+def varying_like(aval: Any, other: Any) -> Any:
+    """`aval`, varying along the axes that `other` does."""
+    sharding = aval.sharding.update(mesh=other.sharding.mesh)
+    return aval.update(sharding=sharding, manual_axis_type=other.mat)
+
+
 def is_unreduced(aval: Any) -> bool:
     """Whether its type is that of a sum still to be made over devices, or of its cotangent."""
     return any(each.unreduced or each.reduced for each in (aval.mat, aval.sharding.spec))

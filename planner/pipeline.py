@@ -36,6 +36,7 @@ from planner.passes.unflatten import unflatten
 from planner.sharding.explicit import on_automatic_axes, output_types
 from planner.sharding.launch import Launch
 from planner.sharding.routes import Route, route_on_mesh
+from planner.sharding.scan_casts import cast_outside_scans
 from planner.switches import Switches
 from planner.target import Target
 from planner.trace import Model, as_one_op
@@ -121,6 +122,8 @@ def _make_program(model: Model, selected: Selection, switches: Switches, target:
     is_rewritable = not any(value.is_on_mesh for value in graph.inputs)
     if is_rewritable:
         graph = passes.prepare(graph, model.data, selected, target)
+    elif _may_shard(switches) and target.placement and target.placement.is_manual:
+        graph = cast_outside_scans(graph)
 
     derivatives = Derivatives()
     activity = prune(graph, list(selected), derivatives)

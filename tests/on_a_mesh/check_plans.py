@@ -78,7 +78,9 @@ def test_a_plan_stays_in_shards_once_its_weights_have_moved_to_the_mesh():
 
 
 def stack_loss(params, x):
-    return jnp.square(lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, params["stack"])[0]).mean()
+    return jnp.square(
+        lax.scan(lambda h, w: (jnp.tanh(h @ w + w[0]), None), x, params["stack"])[0]
+    ).mean()
 
 
 def merged_adapter(params, x):
@@ -214,6 +216,17 @@ def test_a_plan_inside_a_shard_map_tiles_and_compacts():
     assert_matches(jax.device_get((loss, grads)), lm_reference())
     assert " while(" in compiled.as_text()
     assert reduced(compiled) == size_of(grads) + 2
+
+
+def test_a_scan_inside_a_shard_map_reduces_only_the_trained_part():
+    mesh, params, x = make_mesh(), {"stack": normal(0, 4, 8, 8)}, batch(16, 8)
+    step = planner.value_and_grad(
+        lambda *call: lax.pmean(stack_loss(*call), "data"), trainable={"stack": np.s_[3:]}
+    )
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+    compiled = jax.jit(mapped).lower(params, x).compile()
+    assert_matches(compiled(params, x), reference(stack_loss, params, x, paths=["stack"]))
+    assert reduced(compiled) == 8 * 8 + 1
 
 
 def test_a_memory_budget_is_for_each_device():
