@@ -21,6 +21,7 @@ from planner.passes.differentiate import Joint, differentiate
 from planner.passes.fence import fence
 from planner.passes.inline import inline_calls
 from planner.passes.lower import lower
+from planner.passes.lower.matrices import as_matrices
 from planner.passes.lower.pins import pin
 from planner.passes.lower.threefry import unroll_threefry
 from planner.passes.narrow import narrow
@@ -191,7 +192,7 @@ class _Passes:
     def finish(self, graph: Graph, target: Target) -> Graph:
         graph = self._run("lower", pin, graph, target)
         graph = self.record("fence", fence(graph, target))
-        return self._run("lower", unroll_threefry, graph, target)
+        return self._run("lower", lambda g: unroll_threefry(as_matrices(g, target), target), graph)
 
     def record(self, name: str, graph: Graph) -> Graph:
         return self.recorder(name, graph)
