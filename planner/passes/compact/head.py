@@ -29,7 +29,6 @@ from planner.target import Target
 
 _MOST_HEADS_TRIED = 2
 _MOST_DENSE_SLOWDOWN = 1.04
-_FEWEST_TILES = 2
 
 
 def compact_heads(graph: Graph, inputs: Sequence[Source], target: Target) -> Graph:
@@ -60,8 +59,9 @@ def _compact_head(graph: Graph, sources: Sources, target: Target) -> Graph:
         return graph
     linker = Linker(graph, cut_rule(target))
     most_seconds = _MOST_DENSE_SLOWDOWN * cost.estimate(graph, target).seconds
-    for loop, is_rows in _head_loops(graph, linker, target):
-        (body,) = find_bodies(graph, linker, [loop], weights)
+    for seed, loop, is_rows in _head_loops(graph, linker, target):
+        one_a_row = {value for value in weights if value.size * seed.shape[-1] <= seed.size}
+        (body,) = find_bodies(graph, linker, [loop], one_a_row)
         if not is_rows:  # Examples in one tile share an order of rows, so one at a time skips more.
             looped = write_loops(graph, linker, {loop: 1})
             if cost.estimate(looped, target).seconds <= most_seconds:
@@ -78,8 +78,8 @@ def _compact_head(graph: Graph, sources: Sources, target: Target) -> Graph:
     return graph
 
 
-def _head_loops(graph: Graph, linker: Linker, target: Target) -> Iterator[tuple[Loop, bool]]:
-    """Loops around a very large value, and whether each runs along its rows."""
+def _head_loops(graph: Graph, linker: Linker, target: Target) -> Iterator[tuple[Value, Loop, bool]]:
+    """A very large value, a loop around it, and whether that runs along its rows."""
     for seed, region in islice(regions(graph, linker, target.free_bytes / 2), _MOST_HEADS_TRIED):
         # The weights themselves are applied by cheap ops between the head's two halves.
         window = graph.ops[graph.ops.index(region.ops[0]) : graph.ops.index(region.ops[-1])]
@@ -87,7 +87,7 @@ def _head_loops(graph: Graph, linker: Linker, target: Target) -> Iterator[tuple[
         for axis in range(len(seed.shape) - 1):
             loops = form_loops(graph, [linker.spread(Cut(), (seed, axis), among)])
             if len(loops) == 1:
-                yield loops[0], axis == len(seed.shape) - 2
+                yield seed, loops[0], axis == len(seed.shape) - 2
 
 
 class _Blocks:
