@@ -13,6 +13,7 @@ from planner.target import Target
 _MOST_AXES_TRIED = 6
 _MOST_SIZES_REFINED = 2
 _FEWEST_PACKED_TILES = 4
+_USUAL_LIVE_SHARE = 0.65  # of a padded batch's rows
 
 
 class BatchLoops:
@@ -29,28 +30,34 @@ class BatchLoops:
         """The best graph, and the examples in each of its tiles; None if it has no tiles."""
         graph, loops, target = self.graph, self.loops, self._target
         sizes = tile_sizes(loops[0].cut.extent) if loops else []
-        if packs_rows:  # Only whole tiles are skipped, so a few large ones would skip little.
-            most = max(loops[0].cut.extent // _FEWEST_PACKED_TILES, 1)
-            sizes = [size for size in sizes if size <= most]
+        if packs_rows:
+            sizes = [n for n in sizes if n == 1 or n * _FEWEST_PACKED_TILES <= loops[0].cut.extent]
         if not sizes:
             return graph, None
+        size_of: dict[Graph, int] = {}
 
-        def score(each: Graph) -> float:
-            return cost.score(cost.estimate(each, target), target)
+        def score(each: Graph, size: int | None) -> float:
+            seconds, peak_bytes = cost.estimate(each, target)
+            if packs_rows:  # Only whole tiles are skipped, and the last is half empty on average.
+                extent = loops[0].cut.extent
+                seconds *= 1 + ((size or extent) - 1) / (2 * _USUAL_LIVE_SHARE * extent)
+            return cost.score(cost.Estimate(seconds, peak_bytes), target)
+
+        def own_score(each: Graph) -> float:
+            return score(each, size_of.get(each))
 
         # Scores fall and then rise with the size, so the search stops at the first rise.
-        tiled: dict[Graph, int | None] = {}
         for size in reversed(sizes):
             latest = write_loops(graph, self.linker, dict.fromkeys(loops, size))
-            tiled[latest] = size
-            if score(latest) > 1.02 * min(map(score, tiled)):
+            size_of[latest] = size
+            if own_score(latest) > 1.02 * min(map(own_score, size_of)):
                 break
         # The best size may be another once the large values inside a tile are tiled too.
-        finalists = sorted([graph, *tiled], key=score)[:_MOST_SIZES_REFINED]
+        finalists = sorted([graph, *size_of], key=own_score)[:_MOST_SIZES_REFINED]
         if len(loops) > 1 and graph not in finalists:  # Tiling those alone may store less.
             finalists.append(graph)
-        best = min(finalists, key=lambda each: score(tile_regions(each, target)))
-        return best, tiled.get(best)
+        best = min(finalists, key=lambda each: score(tile_regions(each, target), size_of.get(each)))
+        return best, size_of.get(best)
 
 
 def _best_loops(graph: Graph, data: Sequence[Value], linker: Linker) -> list[Loop]:
