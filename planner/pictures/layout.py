@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+import networkx as nx
+
 Point = tuple[float, float]
 Edge = tuple[int, int]
 
@@ -27,7 +29,9 @@ def lay_out(sizes: tuple[Point, ...], edges: tuple[Edge, ...]) -> Layout:
     graph.edge_attr.update(dir="none")
     for node, (width, height) in enumerate(sizes):
         graph.add_node(node, width=width / _POINTS_AN_INCH, height=height / _POINTS_AN_INCH)
-    graph.add_edges_from(edges)
+    main_paths = nx.transitive_reduction(nx.DiGraph(list(edges)))
+    for edge in edges:  # Shortcuts bend around the rest.
+        graph.add_edge(*edge, weight=8 if main_paths.has_edge(*edge) else 1)
     graph.layout(prog="dot")
     left, bottom, right, top = map(float, graph.graph_attr["bb"].split(","))
 
