@@ -13,7 +13,7 @@ from ir import primitives
 from ir.graph import Const, Graph, Op, Value
 
 _LARGEST_KNOWN = 1 << 26  # distinct elements; enough for the causal mask of 8,192 tokens
-_KEEPS_FILL = (primitives.VIEWS | {"slice", "transpose"}) - {"iota"}
+_KEEPS_FILL = (primitives.VIEWS | {"pvary", "slice", "transpose"}) - {"iota"}
 
 
 def constant_array(value: Value) -> NDArray[Any] | None:
