@@ -58,6 +58,19 @@ def test_the_trips_before_the_first_trained_one_have_no_backward_work(part, reve
     assert backward_flops(last_third) < 0.4 * backward_flops(whole)
 
 
+def test_a_stack_that_is_built_in_the_scan_keeps_its_scalars_and_its_other_readers():
+    def loss(p, x):
+        stack = p["stack"] + p["scale"] * (p["a"] @ p["b"]) + p["shared"]
+        return scanned()({"stack": stack}, x)[0] + jnp.sum(stack**2)
+
+    factors = {"a": normal(2, DEPTH, WIDTH, 1), "b": normal(3, DEPTH, 1, WIDTH)}
+    others = {"scale": jnp.array(0.3), "shared": normal(4, WIDTH, WIDTH)}
+    for params in (others, others | {"shared": jnp.array(0.1)}):
+        with fired_passes() as fired:
+            checked_plan(loss, stacked() | factors | params, rows())
+        assert ("split" in fired) == (params is not others)
+
+
 def test_a_stack_indexed_in_a_python_loop_is_frozen_slice_by_slice():
     def loss(p, x):
         for k in range(DEPTH):

@@ -12,6 +12,7 @@ from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Op, Value
 from ir.windows import Box, Window
 from planner.passes.simplify import as_slices
+from planner.passes.stacks import by_layer
 
 # A trained stretch this short is written out, where `narrow` and `recompute` can see into it.
 _MOST_UNROLLED_TRIPS = 2
@@ -31,6 +32,7 @@ def split(graph: Graph, parts: Mapping[Value, Box]) -> Graph:
             return [_frozen_if_outside(builder, piece, parts) for piece in as_slices(builder, op)]
         return None
 
+    graph = by_layer(graph)
     return remove_dead_code(rewrite(graph, rule)) if parts else graph
 
 

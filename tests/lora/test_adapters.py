@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,6 +80,35 @@ def test_only_adapters_train_by_default_and_no_dense_gradient_is_built():
     with machine():
         plan = checked_plan(mlp_loss, params, normal(5, 300, 48), expect=factors(params))
     assert (48, 48) not in shapes_made(plan, name="dot_general")
+
+
+def by_scan(block, x, stack):
+    return jax.lax.scan(lambda x, layer: (block(x, layer), None), x, stack)[0]
+
+
+def by_index(block, x, stack):
+    for index in range(len(stack)):
+        x = block(x, stack[index])
+    return x
+
+
+def by_iterating(block, x, stack):
+    return functools.reduce(block, stack, x)
+
+
+@pytest.mark.parametrize("run", [by_scan, by_index, by_iterating])
+@pytest.mark.parametrize(("layout", "trained"), [("sio", True), ("soi", np.s_[2:])])
+def test_a_stack_builds_no_dense_gradient_either(run, layout, trained):
+    def loss(params, x):
+        stack = planner.merge_lora(params)["stack"]
+        return jnp.mean(run(lambda x, kernel: jnp.tanh(x @ kernel), x, stack) ** 2)
+
+    base = {"stack": normal(0, 3, 48, 48)}
+    params = as_if_trained(planner.add_lora(base, "stack", rank=2, alpha=3, layout=layout))
+    options = {"trainable": {"*/lora_*": trained}, "expect": factors(params)}
+    with machine():
+        plan = checked_plan(loss, params, normal(5, 300, 48), **options)
+    assert not any(shape[-2:] == (48, 48) for shape in shapes_made(plan, name="dot_general"))
 
 
 def test_bfloat16_weights_get_float32_adapters_and_stay_bfloat16():
