@@ -12,10 +12,13 @@ from jax import lax
 from ir import primitives
 from ir.builder import Builder
 from ir.graph import Graph, Op, Phase, Value
+from planner.passes.lower.separate_products import separate_products
 from planner.target import Target
 
 
 def pin(graph: Graph, target: Target) -> Graph:
+    if target.platform == "gpu":
+        return separate_products(graph, target)
     if target.platform != "cpu" or not target.is_one_device:
         return graph
     consumers = graph.consumers()
