@@ -46,6 +46,11 @@ class Target:
         """A loop over a sharded axis gathers it, and a guessed rate could choose a slow tile."""
         return self.is_one_device and (self.platform in _MEASURED or self.has_budget)
 
+    @property
+    def repeats_activations(self) -> bool:
+        """XLA's GPU fusions redo what is free to redo. Any more costs a pass over memory."""
+        return self.platform == "cpu" or self.has_budget
+
     def score(self, seconds: float, peak_bytes: int) -> float:
         """Lower is better."""
         return float(seconds * max(peak_bytes, self.free_bytes, 1) ** self.memory_exponent)

@@ -31,7 +31,10 @@ def fence(graph: Graph, target: Target) -> Graph:
     for op in graph.ops:
         op = op.with_regions(fence(region, target) for region in op.regions)
         # A view costs nothing, so the fence goes on the op that reads it.
-        is_stored = op.name not in primitives.VIEWS or not looped.isdisjoint(op.outputs)
+        is_view = op.name in primitives.VIEWS or (
+            op.name == "transpose" and target.has_matrix_units
+        )
+        is_stored = not is_view or not looped.isdisjoint(op.outputs)
         is_large = any(value.nbytes >= target.smallest_delayed_bytes for value in op.outputs)
         original = op
         if op.name == "optimization_barrier" and op.inputs[0] in products:

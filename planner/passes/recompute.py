@@ -35,7 +35,7 @@ def recompute(graph: Graph, target: Target) -> Graph:
     kept_anyway = _checkpoints(forward, ambient)
     fused = cost.fused_values(graph)
     prices = {}
-    for op in forward:
+    for op in forward if target.repeats_activations else _large(forward, ambient, target):
         if op.name in _REPEATABLE and not op.has_effects and kept_anyway.isdisjoint(op.outputs):
             price = int(cost.repeat_seconds(op, fused, target) * target.bytes_worth_a_second)
             # Keeping the results is the better way out otherwise.
@@ -43,6 +43,11 @@ def recompute(graph: Graph, target: Target) -> Graph:
                 prices[op] = price
     repeated = _minimum_cut(forward, needed, prices, tied_ops(graph))
     return remove_dead_code(_repeat(graph, repeated, ambient))
+
+
+def _large(ops: Iterable[Op], values: set[Value], target: Target) -> list[Op]:
+    least = target.smallest_delayed_bytes
+    return [op for op in ops if any(v in values and v.nbytes >= least for v in op.outputs)]
 
 
 def _ambient_values(forward: Iterable[Op]) -> set[Value]:
@@ -176,6 +181,7 @@ def checkpoint_scans(graph: Graph, target: Target) -> Graph:
             return None
         price = sum(cost.repeat_seconds(inner, set(), target) for inner in products)
         keeps_products = cost.trips(op) * price * target.bytes_worth_a_second > stacked
+        keeps_products |= not target.repeats_activations
         policy = jax.checkpoint_policies.dots_saveable if keeps_products else None
         inputs, outputs = (
             [Value(v.aval) for v in values] for values in (body.inputs, body.outputs)
