@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ir import fused_attention, primitives
@@ -62,7 +63,7 @@ def estimate(graph: Graph, target: Target) -> Estimate:
 
 
 def _estimate(graph: Graph, target: Target) -> Estimate:
-    fused = fused_values(graph)
+    fused = fused_values(graph, target)
     last_read = _last_reads(graph, fused)
     inputs, outputs = set(graph.inputs), set(graph.outputs)
     for op in reversed(graph.ops):
@@ -90,7 +91,7 @@ def _estimate(graph: Graph, target: Target) -> Estimate:
     return Estimate(seconds, peak)
 
 
-def fused_values(graph: Graph) -> set[Value]:
+def fused_values(graph: Graph, target: Target) -> set[Value]:
     """The values that XLA will probably compute inside their readers, and never store."""
     consumers = graph.consumers()
     fusible = primitives.ELEMENTWISE | {"slice", "dynamic_slice", "pad"}
@@ -107,7 +108,18 @@ def fused_values(graph: Graph) -> set[Value]:
             )
             if op.name in primitives.VIEWS or (op.name in fusible and is_inlined):
                 fused.add(value)
+            if target.has_matrix_units and _fuses_on_gpu(op, readers):
+                fused.add(value)
     return fused - set(graph.outputs)
+
+
+def _fuses_on_gpu(op: Op, readers: Sequence[Op]) -> bool:
+    """Products read any order of axes, and each reader redoes a function of one large array."""
+    large = {value for value in op.inputs if value.size == op.outputs[0].size}
+    is_redone = op.name in primitives.ELEMENTWISE and len(large) <= 1
+    return op.name == "transpose" or (
+        is_redone and all(reader.name in primitives.CHEAP for reader in readers)
+    )
 
 
 def _last_reads(graph: Graph, fused: set[Value]) -> dict[Value, int]:
@@ -151,6 +163,8 @@ def _op_seconds(
         return cached / target.cache_bytes_per_second + uncached
 
     seconds = target.kernel_seconds if stored else 0.0
+    if op.name == "transpose" and not stored:
+        return 0.0
     if op.name in ("dynamic_update_slice", "scatter-add"):  # These write in place.
         return seconds + 2 * transfer(op.inputs[1 if op.name[0] == "d" else 2].nbytes)
     if target.has_matrix_units and op.name in _ON_MATRIX_UNITS:

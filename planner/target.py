@@ -40,14 +40,16 @@ class Target:
     free_bytes: int = 8 * MIB
     # A result is computed again if that takes less than a second for this many bytes not kept.
     bytes_worth_a_second: float = 4e9
+    # What each loop that skips unlabelled rows may cost a step in which all rows have labels.
+    most_head_slowdown: float = 1.04
 
     @property
     def can_tile(self) -> bool:
         """A loop over a sharded axis gathers it, and a guessed rate could choose a slow tile."""
-        return self.is_one_device and (self.platform in _MEASURED or self.has_budget)
+        return self.is_one_device and (self.platform in _TARGETS or self.has_budget)
 
     @property
-    def repeats_activations(self) -> bool:
+    def recomputes(self) -> bool:
         """XLA's GPU fusions redo what is free to redo. Any more costs a pass over memory."""
         return self.platform == "cpu" or self.has_budget
 
@@ -56,28 +58,28 @@ class Target:
         return float(seconds * max(peak_bytes, self.free_bytes, 1) ** self.memory_exponent)
 
 
-# An H100. Other cards have much the same ratios, and need no larger tiles.
+# About two thirds to four fifths of an H100's peak rates. Smaller cards need no larger tiles.
 GPU = Target(
     platform="gpu",
     flops_per_second=650e12,
-    cache_bytes=16 * MIB,
-    cache_bytes_per_second=4e12,
+    cache_bytes_per_second=2.6e12,  # No tile counts on the cache.
     memory_bytes_per_second=2.6e12,
     weight_bytes_per_second=2.6e12,
     kernel_seconds=4e-6,
     has_matrix_units=True,
     round_trip_seconds=50e-6,
     mapping_bytes_per_second=math.inf,
-    memory_exponent=0.02,
+    memory_exponent=0.0,  # Only a budget trades time for memory.
     free_bytes=256 * MIB,
     bytes_worth_a_second=1e12,
+    most_head_slowdown=1.015,
 )
-_MEASURED = {"cpu": Target(), "gpu": GPU}
+_TARGETS = {"cpu": Target(), "gpu": GPU}
 
 
 def platform_target(platform: str) -> Target:
     """Any other accelerator is taken to have a GPU's rates."""
-    return _MEASURED.get(platform) or replace(GPU, platform=platform)
+    return _TARGETS.get(platform) or replace(GPU, platform=platform)
 
 
 def target_for(leaves: Sequence[Any]) -> Target:

@@ -29,13 +29,13 @@ def recompute(graph: Graph, target: Target) -> Graph:
     made = {value for op in forward for value in op.outputs}
     readers = (op for op in graph.ops if op.origin.phase is not Phase.FORWARD)
     needed = list(dict.fromkeys(v for op in readers for v in op.inputs if v in made))
-    if sum(value.nbytes for value in needed) <= target.free_bytes:
+    if not target.recomputes or sum(value.nbytes for value in needed) <= target.free_bytes:
         return graph
     ambient = _ambient_values(forward)
     kept_anyway = _checkpoints(forward, ambient)
-    fused = cost.fused_values(graph)
+    fused = cost.fused_values(graph, target)
     prices = {}
-    for op in forward if target.repeats_activations else _large(forward, ambient, target):
+    for op in forward:
         if op.name in _REPEATABLE and not op.has_effects and kept_anyway.isdisjoint(op.outputs):
             price = int(cost.repeat_seconds(op, fused, target) * target.bytes_worth_a_second)
             # Keeping the results is the better way out otherwise.
@@ -43,11 +43,6 @@ def recompute(graph: Graph, target: Target) -> Graph:
                 prices[op] = price
     repeated = _minimum_cut(forward, needed, prices, tied_ops(graph))
     return remove_dead_code(_repeat(graph, repeated, ambient))
-
-
-def _large(ops: Iterable[Op], values: set[Value], target: Target) -> list[Op]:
-    least = target.smallest_delayed_bytes
-    return [op for op in ops if any(v in values and v.nbytes >= least for v in op.outputs)]
 
 
 def _ambient_values(forward: Iterable[Op]) -> set[Value]:
@@ -181,7 +176,6 @@ def checkpoint_scans(graph: Graph, target: Target) -> Graph:
             return None
         price = sum(cost.repeat_seconds(inner, set(), target) for inner in products)
         keeps_products = cost.trips(op) * price * target.bytes_worth_a_second > stacked
-        keeps_products |= not target.repeats_activations
         policy = jax.checkpoint_policies.dots_saveable if keeps_products else None
         inputs, outputs = (
             [Value(v.aval) for v in values] for values in (body.inputs, body.outputs)
@@ -191,7 +185,7 @@ def checkpoint_scans(graph: Graph, target: Target) -> Graph:
         wrapped = replace(op, regions=(Graph(call.inputs, (call,), call.outputs),))
         return builder.copy(wrapped, op.inputs, op.origin)
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule) if target.recomputes else graph
 
 
 def _may_run_twice(op: Op) -> bool:
