@@ -34,7 +34,7 @@ class ForcingTarget(Target):
 
 def forcing(seed=None, like=None, **fields):
     """A context in which plans are made for a `ForcingTarget`: a CPU, or one `like` another."""
-    fields = (vars(like) | {"free_bytes": 0} if like else {}) | fields
+    fields = (vars(like) | {"free_bytes": 0, "has_budget": True} if like else {}) | fields
     return mock.patch("planner.api.target_for", lambda *_: ForcingTarget(seed=seed, **fields))
 
 

@@ -1,7 +1,7 @@
 """What a row of the benchmark consists of, on its JAX side."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -27,3 +27,17 @@ class Row:
     hand_tuned: Step | None = None
     # How many terms the loss of some examples is the mean of.
     count_terms: Callable[..., Any] = lambda first, *rest: len(first)
+
+
+def as_shapes(make: Callable[[], Row], sharding: jax.sharding.Sharding | None = None) -> Row:
+    """A row with shapes in place of arrays, so that it takes no memory."""
+    made = []
+
+    def arrays() -> tuple[Any, Any]:
+        made.append(make())
+        return made[0].params, made[0].args
+
+    params, args = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), jax.eval_shape(arrays)
+    )
+    return replace(made[0], params=params, args=args)
