@@ -1,5 +1,6 @@
 """Chooses what the backward pass keeps and what it computes again, by a minimum cut."""
 
+import bisect
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from planner.target import Target
 
 _SOURCE, _SINK = "forward", "backward"
 _WIDEST_SHARE = 6  # a checkpoint is at most one part in this many of the stretch before it
+_NEGLIGIBLE_SHARE = 0.01  # of all that the backward pass reads
 _REPEATABLE = primitives.CHEAP | primitives.PRODUCTS | primitives.CUMULATIVE
 
 
@@ -32,7 +34,7 @@ def recompute(graph: Graph, target: Target) -> Graph:
     if not target.recomputes or sum(value.nbytes for value in needed) <= target.free_bytes:
         return graph
     ambient = _ambient_values(forward)
-    kept_anyway = _checkpoints(forward, ambient)
+    kept_anyway = _checkpoints(forward, ambient) | _negligible(needed)
     fused = cost.fused_values(graph, target)
     prices = {}
     for op in forward:
@@ -43,6 +45,13 @@ def recompute(graph: Graph, target: Target) -> Graph:
                 prices[op] = price
     repeated = _minimum_cut(forward, needed, prices, tied_ops(graph))
     return remove_dead_code(_repeat(graph, repeated, ambient))
+
+
+def _negligible(needed: Sequence[Value]) -> set[Value]:
+    """The smallest values. Making them again saves next to nothing, and takes time to compile."""
+    sizes = sorted(value.nbytes for value in needed)
+    least = sizes[bisect.bisect(list(accumulate(sizes)), _NEGLIGIBLE_SHARE * sum(sizes))]
+    return {value for value in needed if value.nbytes < least}
 
 
 def _ambient_values(forward: Iterable[Op]) -> set[Value]:
