@@ -8,13 +8,12 @@ plan's operations at the rate of a large matmul. The tables go to standard outpu
 """
 
 import argparse
-import os
-import shutil
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from benchmarks import machine, report
-from benchmarks.arguments import positive
+from benchmarks.arguments import positive, program
 from benchmarks.contender import CONTENDERS
 from benchmarks.gpu_race import race_on_gpu
 from benchmarks.race import Settings, race
@@ -37,9 +36,9 @@ def parse(argv: Sequence[str] | None) -> tuple[list[str], Settings]:
     add(
         "--rounds", type=positive, default=Settings.rounds, help="turns each (default: %(default)s)"
     )
-    add(
-        "--torch-python", default=sys.executable, metavar="PATH", help="the Python that has PyTorch"
-    )
+    python = partial(add, type=program, default=sys.executable, metavar="PATH")
+    python("--torch-python", help="the Python that has PyTorch")
+    python("--frameworks-python", help="the Python that has Flax, Equinox and KerasHub")
     add("--rows-at-once", type=positive, default=1, help="on a GPU, rows that compile together")
     options = parser.parse_args(argv)
 
@@ -47,9 +46,6 @@ def parse(argv: Sequence[str] | None) -> tuple[list[str], Settings]:
     for kind, given, known in (("row", options.rows, ROWS), ("contender", contenders, CONTENDERS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"no {kind} is called {unknown[0]!r}; choose from {', '.join(known)}")
-    torch_python = shutil.which(options.torch_python)
-    if torch_python is None:
-        parser.error(f"--torch-python: {options.torch_python!r} is not a program")
 
     at_hand = machine.device()
     rows = list(dict.fromkeys(options.rows)) or [r for r in ROWS if ROWS[r].device == at_hand]
@@ -63,8 +59,8 @@ def parse(argv: Sequence[str] | None) -> tuple[list[str], Settings]:
         length=options.length,
         budget=int(budget) if budget and budget.isdecimal() else budget,
         rounds=options.rounds,
-        # Not resolved: following a virtual environment's link would leave that environment.
-        torch_python=os.path.abspath(torch_python),
+        torch_python=options.torch_python,
+        frameworks_python=options.frameworks_python,
         device=at_hand if ROWS[rows[0]].device == at_hand else "cpu",
         rows_at_once=options.rows_at_once,
     )

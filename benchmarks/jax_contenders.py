@@ -13,8 +13,8 @@ from examples.layers import at_least_float32
 from examples.partitioned import PartitionedStep, leaves_by_path, temp_bytes
 
 
-def as_arrays(loss: jax.Array, gradients: dict[str, Any]) -> Arrays:
-    arrays = gradients | {LOSS: loss}
+def as_arrays(loss: jax.Array, gradients: Any) -> Arrays:
+    arrays = leaves_by_path(gradients) | {LOSS: loss}
     return {path: np.asarray(at_least_float32(value)) for path, value in arrays.items()}
 
 
@@ -44,13 +44,12 @@ class Planned:
 
     def outputs(self, result: Any) -> Arrays:
         loss, gradients = result
-        # Stopping at the leaves of `params` keeps a `Slice` under its leaf's path.
-        structure: Any = jax.tree.structure(self.row.params)
-        entries = structure.flatten_up_to(gradients)
-        by_path = zip(leaves_by_path(self.row.params), entries, strict=True)
-        return as_arrays(
-            loss, {path: jax.tree.leaves(entry)[0] for path, entry in by_path if entry is not None}
+        values = jax.tree.map(
+            lambda entry: jax.tree.leaves(entry)[0],
+            gradients,
+            is_leaf=lambda entry: isinstance(entry, self.planner.Slice),
         )
+        return as_arrays(loss, values)
 
     def costs(self) -> dict[str, int]:
         report = self.plan.report
@@ -113,6 +112,10 @@ def load(job: Job) -> Contender:
     row = rows.build(job.row, batch=job.batch, length=job.length)
     jax.block_until_ready((row.params, row.args))
     is_for_gpu = rows.ROWS[job.row].device == "gpu"
+    if row.own_step and job.contender == WIDE:  # In float64, dropout would draw other masks.
+        raise ValueError("the gradients differ from the framework's, which has no wider step")
+    if row.own_step and job.contender == REFERENCE:
+        return PlainJax(*row.own_step)
     if job.contender == WIDE:
         return _in_float32(row) if is_for_gpu else _in_float64(row)
     if job.contender == REFERENCE:

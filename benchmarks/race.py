@@ -29,6 +29,7 @@ class Settings:
     budget: int | str | None = None
     rounds: int = 5
     torch_python: str = sys.executable
+    frameworks_python: str = sys.executable
     device: str = "cpu"
     rows_at_once: int = 1
 
@@ -51,12 +52,14 @@ class Race:
     def __init__(self, row: str, settings: Settings, cleanup: ExitStack) -> None:
         self.row, self.settings, self.cleanup = row, settings, cleanup
         self.folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-"))
-        self.entered = [
-            name for name in settings.contenders if name != "hand-tuned" or ROWS[row].has_hand_tuned
-        ]
+        absent = [] if ROWS[row].has_hand_tuned else ["hand-tuned"]
+        absent += TORCH_CONTENDERS if ROWS[row].is_from_framework else ()
+        self.entered = [name for name in settings.contenders if name not in absent]
         # The reference takes its first step even when it is not timed.
         self.results = {name: Result() for name in (REFERENCE, *self.entered)}
         self.workers: dict[str, WorkerProcess] = {}
+        is_apart = ROWS[row].is_from_framework
+        self.jax_python = settings.frameworks_python if is_apart else sys.executable
 
     def run(self) -> dict[str, Result]:
         self.load_all()
@@ -91,7 +94,7 @@ class Race:
         self.require_reference()
         settings = self.settings
         job = Job(self.row, name, settings.batch, settings.length, self.folder, settings.device)
-        python = settings.torch_python if name in TORCH_CONTENDERS else sys.executable
+        python = settings.torch_python if name in TORCH_CONTENDERS else self.jax_python
         self.workers[name] = WorkerProcess(job, python)
         self.cleanup.callback(self.workers[name].close)
 
@@ -129,7 +132,7 @@ class Race:
     def in_wider_type(self) -> Arrays:
         job = replace(self.workers[REFERENCE].job, contender=WIDE)
         if not job.outputs_file.exists():
-            with closing(WorkerProcess(job, sys.executable)) as worker:
+            with closing(WorkerProcess(job, self.jax_python)) as worker:
                 worker.answer()
                 worker.ask("prepare", budget=None)
                 worker.ask("first_step")

@@ -31,6 +31,7 @@ class WorkerProcess:
             # A first step must not find an earlier run's compiled code.
             "JAX_ENABLE_COMPILATION_CACHE": "false",
             "TORCHINDUCTOR_CACHE_DIR": str(Path(job.folder, "inductor")),
+            "KERAS_BACKEND": "jax",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "TRANSFORMERS_VERBOSITY": "error",
         }

@@ -143,6 +143,8 @@ def repeat_seconds(op: Op, fused: set[Value], target: Target) -> float:
         return count_flops(op) / target.flops_per_second
     moved = sum(value.nbytes for value in op.outputs) if op.name in primitives.MOVES else 0
     passes = 0.25 if fused.issuperset(op.outputs) and op.name not in primitives.COSTLY else 1
+    if op.name == "threefry2x32":  # Twenty rounds for each element, so dropout's masks are kept.
+        passes = 20
     return passes * (moved or 4 * count_flops(op)) / target.cache_bytes_per_second
 
 

@@ -1,5 +1,6 @@
 """The rows of the benchmark. `build(name)` gives one's loss, parameters, batch and selection."""
 
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +25,8 @@ class RowSpec:
     budget_divisor: int | None = None
     # The kind of device that it is sized for. A GPU's rows have random weights in bfloat16.
     device: str = "cpu"
+    # A model from Flax, Equinox or Keras. Its one peer is that framework's own step.
+    is_from_framework: bool = False
 
 
 _fixed_size = partial(RowSpec, is_sequence=False)
@@ -35,6 +38,16 @@ _vit = partial(vision.large_classifier, logits=vit.logits, make=untrained.vit_ba
 
 def _llama(*, uses_cudnn: bool) -> Callable[[int, int], Row]:
     return partial(language.lora, padded=True, load=partial(untrained.llama, uses_cudnn))
+
+
+def _framework(maker: str, batch: int, size: int, *, is_sequence: bool = True) -> RowSpec:
+    """The framework is imported only when its row is built."""
+
+    def make(batch: int, size: int) -> Row:
+        row: Row = pkgutil.resolve_name(f"benchmarks.frameworks.{maker}")(batch, size)
+        return row
+
+    return RowSpec(make, batch, size, is_sequence, in_mean=False, is_from_framework=True)
 
 
 ROWS = {
@@ -65,6 +78,12 @@ ROWS = {
     ),
     "guard-depthwise": _fixed_size(vision.separable_classifier, 32, 64, in_mean=False),
     "guard-mlp": _fixed_size(vision.mlp_classifier, 32, 16, in_mean=False),
+    "keras-lora": _framework("keras_models:distilgpt2_lora", 4, 256),
+    "keras-top": _framework("keras_models:minilm_top_blocks", 32, 128),
+    "keras-mobilenet": _framework("keras_models:mobilenet_v2", 16, 224, is_sequence=False),
+    "keras-resnet": _framework("keras_models:resnet50", 16, 224, is_sequence=False),
+    "nnx-top": _framework("nnx_encoder:top_blocks", 32, 128),
+    "equinox-top": _framework("equinox_encoder:top_blocks", 32, 128),
     "llama-cudnn": RowSpec(_llama(uses_cudnn=True), 8, 2048, device="gpu"),
     # With attention written out, plain JAX has no room for eight examples in 80 GB.
     "llama-plain": RowSpec(_llama(uses_cudnn=False), 4, 2048, device="gpu"),

@@ -18,13 +18,15 @@ class Row:
     """One fine-tuning job: `loss(params, *args)`, and `trainable` as the planner takes it."""
 
     loss: Loss
-    params: Params
+    params: Any
     args: tuple[jax.Array, ...]
     trainable: Any
     # Plain JAX differentiates whole leaves only. Where parts train, this gives the same job with
     # those parts cut out into leaves of their own, under the same paths.
     with_whole_leaves: "Callable[[], Row] | None" = None
     hand_tuned: Step | None = None
+    # For a framework's model: its own jitted step, which is the reference, then the operands.
+    own_step: tuple[Any, ...] | None = None
     # How many terms the loss of some examples is the mean of.
     count_terms: Callable[..., Any] = lambda first, *rest: len(first)
 

@@ -1,0 +1,1 @@
+"""Rows whose models come from Flax, Equinox and Keras, each against its own jitted step."""
