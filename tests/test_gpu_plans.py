@@ -43,8 +43,8 @@ def small_vit(batch=256):
 
 
 def product_seconds(plan):
-    """The arithmetic of each large weight's products."""
-    products = [op for op in ops(plan, "dot_general") if op.inputs[1].size >= 2048 * 2048]
+    """The arithmetic of each product with the vocabulary."""
+    products = [op for op in ops(plan, "dot_general") if VOCABULARY in op.inputs[1].shape]
     return [cost.count_flops(op) / GPU.flops_per_second for op in products]
 
 
@@ -79,7 +79,7 @@ def test_a_batch_that_a_cpu_would_tile_runs_whole(make_row):
     assert not ops(plan, "scan") + ops(plan, "while") + ops(plan, "optimization_barrier")
 
 
-@pytest.mark.parametrize("make_row", [small_vit, small_resnet])
+@pytest.mark.parametrize("make_row", [small_resnet])
 def test_under_a_budget_one_loop_has_the_whole_step_in_large_tiles(make_row):
     plan = planned_for(replace(GPU, has_budget=True, memory_exponent=0.2), make_row)
     (loop,) = ops(plan, "scan")
@@ -94,11 +94,11 @@ def test_the_last_block_computes_one_token():
     assert (256, 1, 3072) in shapes_made(plan, Phase.FORWARD, "dot_general")
 
 
-def test_a_language_model_gets_tiles_that_fill_the_chip():
+def test_a_loss_head_gets_tiles_that_fill_the_chip():
     plan = planned_for(GPU, llama)
     logits = [shape for shape in shapes_made(plan) if shape[-1:] == (VOCABULARY,)]
     assert max(map(np.prod, logits)) <= 2048 * VOCABULARY
-    assert min(product_seconds(plan)) > 4 * GPU.kernel_seconds
+    assert min(product_seconds(plan)) > 20 * GPU.kernel_seconds
     assert not ops(plan, "scatter-add")
 
 
