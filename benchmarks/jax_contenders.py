@@ -96,13 +96,14 @@ def _in_float32(row: rows.Row) -> PlainJax:
     step = PartitionedStep(row.loss, params, row.trainable)
     count = math.gcd(len(args[0]), 8)
 
-    @jax.default_matmul_precision("highest")
     def whole_batch(trainable: Any, frozen: Any, *args: Any) -> Any:
         def share(piece: Any) -> Any:
             weight = row.count_terms(*piece) / row.count_terms(*args)
             return jax.tree.map(lambda x: weight * x, step.jitted(trainable, frozen, *piece))
 
-        shares = jax.lax.map(share, [arg.reshape(count, -1, *arg.shape[1:]) for arg in args])
+        with jax.default_matmul_precision("highest"):
+            pieces = [arg.reshape(count, -1, *arg.shape[1:]) for arg in args]
+            shares = jax.lax.map(share, pieces)
         return jax.tree.map(lambda x: x.sum(0), shares)
 
     return PlainJax(jax.jit(whole_batch), step.trainable, step.frozen, *args)

@@ -2,7 +2,7 @@
 
 It copies a cheap op into each of its readers, so a residual stream becomes a sum over all earlier
 layers, worked out anew in each, and a one-byte mask keeps its float input alive. It also fuses
-ops into a matrix product, which then runs at half speed.
+ops into a matrix product, which then runs at half speed. A GPU needs only `separate_products`.
 """
 
 from collections.abc import Mapping
