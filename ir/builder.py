@@ -131,7 +131,9 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     """One sweep of `rule` over a graph and its regions."""
     builder = Builder()
     for op in graph.ops:
-        op = builder.resolved(op).with_regions(rewrite(region, rule) for region in op.regions)
+        op = builder.resolved(op)
+        if op.regions:
+            op = op.with_regions(rewrite(region, rule) for region in op.regions)
         builder.origin = op.origin
         results = rule(builder, op)
         if results is None:

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ir import axes, primitives
 from ir.axes import SUM, Link
@@ -155,11 +155,13 @@ def resized(op: Op, inputs: Sequence[Value], shapes: Sequence[Shape]) -> Op:
     """`op` on operands whose linked axes were cut, with new results of the given shapes."""
     outputs = tuple(value.resized(shape) for value, shape in zip(op.outputs, shapes, strict=True))
     params = axes.resized_params(op, [value.shape for value in inputs], shapes)
-    return replace(op, inputs=tuple(inputs), outputs=outputs, params=params)
+    return Op(op.primitive, tuple(inputs), outputs, params, op.origin, op.regions, op.has_effects)
 
 
 def _cut_shape(shape: Shape, axis: int | None, blocks: int, extent: int) -> Shape:
-    return tuple(size // extent * blocks if k == axis else size for k, size in enumerate(shape))
+    if axis is None or axis == SUM:
+        return shape
+    return (*shape[:axis], shape[axis] // extent * blocks, *shape[axis + 1 :])
 
 
 def _carry_pairs(op: Op) -> list[tuple[Value, Value]]:

@@ -18,6 +18,11 @@ def _is_inexact(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
+@functools.lru_cache(maxsize=4096)
+def _with_shape(aval: Any, shape: Shape) -> Any:
+    return aval.update(shape=shape)
+
+
 class Value:
     """An array in a graph. `aval` is JAX's type, with weak type, sharding and varying axes."""
 
@@ -48,7 +53,7 @@ class Value:
     def resized(self, shape: Sequence[int]) -> "Value":
         """A new value of the same type and rank."""
         shape = tuple(shape)
-        return Value(self.aval if shape == self.shape else self.aval.update(shape=shape))
+        return Value(self.aval if shape == self.shape else _with_shape(self.aval, shape))
 
 
 class Const(Value):

@@ -26,16 +26,18 @@ Driver = Callable[[Builder, Sequence[Value]], Sequence[Value]]
 
 def write_loops(graph: Graph, linker: Linker, blocks: Mapping[Loop, int]) -> Graph:
     """Each tile of a loop has `blocks[loop]` blocks; a smaller last tile takes the remainder."""
-    drivers = {
-        body.loop: functools.partial(_scan_tiles, body, blocks[body.loop])
-        for body in find_bodies(graph, linker, list(blocks))
-    }
-    return drive_loops(graph, linker, drivers)
+    bodies = find_bodies(graph, linker, list(blocks))
+    return write_bodies(graph, list(zip(bodies, blocks.values(), strict=True)))
 
 
-def drive_loops(graph: Graph, linker: Linker, drivers: Mapping[Loop, Driver]) -> Graph:
+def write_bodies(graph: Graph, sized: Sequence[tuple[Body, int]]) -> Graph:
+    drivers = {body.loop: functools.partial(_scan_tiles, body, blocks) for body, blocks in sized}
+    return drive_loops(graph, drivers)
+
+
+def drive_loops(graph: Graph, drivers: Mapping[Loop, Driver]) -> Graph:
     builder = Builder()
-    for step in _schedule(graph, linker, {op: loop for loop in drivers for op in loop.links}):
+    for step in _schedule(graph, {op: loop for loop in drivers for op in loop.links}):
         if not isinstance(step, Loop):
             builder.keep(step)
             continue
@@ -48,15 +50,14 @@ def drive_loops(graph: Graph, linker: Linker, drivers: Mapping[Loop, Driver]) ->
     return remove_dead_code(builder.finish(graph.inputs, graph.outputs))
 
 
-def _schedule(graph: Graph, linker: Linker, loop_of: Mapping[Op, Loop]) -> list[Op | Loop]:
+def _schedule(graph: Graph, loop_of: Mapping[Op, Loop]) -> list[Op | Loop]:
     """The graph's own order, as far as the loops allow."""
     view: nx.DiGraph[Op | Loop] = nx.DiGraph()
     position = {loop_of.get(op, op): k for k, op in enumerate(graph.ops)}
+    maker = {value: loop_of.get(op, op) for op in graph.ops for value in op.outputs}
     view.add_nodes_from(position)
-    for op in graph.ops:
-        step = loop_of.get(op, op)
-        makers = [linker.producer[value] for value in op.inputs if value in linker.producer]
-        view.add_edges_from((m, step) for k in makers if (m := loop_of.get(k, k)) is not step)
+    edges = ((maker[v], loop_of.get(op, op)) for op in graph.ops for v in op.inputs if v in maker)
+    view.add_edges_from(dict.fromkeys(edge for edge in edges if edge[0] is not edge[1]))
     nx.add_path(view, [op for op in graph.ops if op.has_effects])
     return list(nx.lexicographical_topological_sort(view, key=position.__getitem__))
 

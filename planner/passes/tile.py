@@ -1,11 +1,13 @@
 """Runs a batch a few examples at a time, where that pays."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 from ir.cuts import Axis, Cut, Linker
 from ir.graph import Graph, Value
 from planner import cost
-from planner.passes.loop_writer import write_loops
+from planner.passes.loop_bodies import find_bodies
+from planner.passes.loop_writer import write_bodies
 from planner.passes.loops import Loop, cut_rule, form_loops, tile_sizes
 from planner.passes.tile_regions import tile_regions
 from planner.target import Target
@@ -34,30 +36,54 @@ class BatchLoops:
             sizes = [n for n in sizes if n == 1 or n * _FEWEST_PACKED_TILES <= loops[0].cut.extent]
         if not sizes:
             return graph, None
-        size_of: dict[Graph, int] = {}
+        extent = loops[0].cut.extent
+        bodies = find_bodies(graph, self.linker, loops)
 
-        def score(each: Graph, size: int | None) -> float:
-            seconds, peak_bytes = cost.estimate(each, target)
-            if packs_rows:  # Only whole tiles are skipped, and the last is half empty on average.
-                extent = loops[0].cut.extent
-                seconds *= 1 + ((size or extent) - 1) / (2 * _USUAL_LIVE_SHARE * extent)
-            return cost.score(cost.Estimate(seconds, peak_bytes), target)
+        def score(step: cost.Estimate, size: int) -> float:
+            # Only whole tiles are skipped, and the last is half empty on average.
+            waste = packs_rows * (size - 1) / (2 * _USUAL_LIVE_SHARE * extent)
+            return cost.score(step._replace(seconds=step.seconds * (1 + waste)), target)
 
-        def own_score(each: Graph) -> float:
-            return score(each, size_of.get(each))
+        written: dict[int, Graph] = {}
 
-        # Scores fall and then rise with the size, so the search stops at the first rise.
-        for size in reversed(sizes):
-            latest = write_loops(graph, self.linker, dict.fromkeys(loops, size))
-            size_of[latest] = size
-            if own_score(latest) > 1.02 * min(map(own_score, size_of)):
+        def estimate(size: int) -> cost.Estimate:
+            if size not in written:
+                written[size] = write_bodies(graph, [(body, size) for body in bodies])
+            return cost.estimate(written[size], target)
+
+        # Writing a size out is slow, so two likely ones predict the rest.
+        ample_bytes = max(2 * target.reused_workspace_bytes, 8 * target.free_bytes)
+        ample = ample_bytes * extent / cost.estimate(graph, target).peak_bytes
+        for size in sorted(sizes, key=lambda size: (size > ample, abs(size - ample)))[:2]:
+            estimate(size)
+        while True:
+            known = {size: estimate(size) for size in written}
+            best = min(sizes, key=lambda size: score(_predicted(known, size), size))
+            if best in written:
                 break
+            estimate(best)
         # The best size may be another once the large values inside a tile are tiled too.
-        finalists = sorted([graph, *size_of], key=own_score)[:_MOST_SIZES_REFINED]
-        if len(loops) > 1 and graph not in finalists:  # Tiling those alone may store less.
-            finalists.append(graph)
-        best = min(finalists, key=lambda each: score(tile_regions(each, target), size_of.get(each)))
-        return best, size_of.get(best)
+        written[extent] = graph
+        finalists = sorted(written, key=lambda size: score(estimate(size), size))
+        finalists = finalists[:_MOST_SIZES_REFINED]
+        if len(loops) > 1 and extent not in finalists:  # Tiling those alone may store less.
+            finalists.append(extent)
+        best = min(
+            finalists,
+            key=lambda n: score(cost.estimate(tile_regions(written[n], target), target), n),
+        )
+        return written[best], best if best < extent else None
+
+
+def _predicted(known: Mapping[int, cost.Estimate], size: int) -> cost.Estimate:
+    """By the two nearest sizes: time is linear in the count of tiles, memory in their size."""
+    if size in known:
+        return known[size]
+    near, far = sorted(known, key=lambda other: abs(math.log(other / size)))[:2]
+    a, b = known[near], known[far]
+    seconds = a.seconds + (b.seconds - a.seconds) * (1 / size - 1 / near) / (1 / far - 1 / near)
+    peak_bytes = a.peak_bytes + (b.peak_bytes - a.peak_bytes) * (size - near) / (far - near)
+    return cost.Estimate(max(seconds, 0), max(int(peak_bytes), 0))
 
 
 def _best_loops(graph: Graph, data: Sequence[Value], linker: Linker) -> list[Loop]:

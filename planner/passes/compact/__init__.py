@@ -77,7 +77,7 @@ class Compaction:
         most_seconds = _MOST_DENSE_SLOWDOWN * cost.estimate(tiled, target).seconds
         for places in _PLACES:
             driver = functools.partial(drive_packed, body, proof, blocks, places)
-            packed = drive_loops(self._batch.graph, body.linker, {body.loop: driver})
+            packed = drive_loops(self._batch.graph, {body.loop: driver})
             if target.score(cost.estimate(packed, target).seconds, 0) <= target.score(
                 most_seconds, 0
             ):

@@ -71,7 +71,7 @@ def _compact_head(graph: Graph, sources: Sources, target: Target) -> Graph:
         elif assumed := _assumed(isolated := Isolated(body, sources)):
             for blocks in tile_sizes(loop.cut.extent):
                 driver = functools.partial(_drive, body, isolated, assumed, blocks)
-                result = drive_loops(graph, linker, {loop: driver})
+                result = drive_loops(graph, {loop: driver})
                 if cost.estimate(result, target).seconds <= most_seconds:
                     return result
             return result

@@ -10,11 +10,12 @@ _LIGHT = primitives.CHEAP | primitives.CUMULATIVE | {"optimization_barrier", "so
 _SAME_BY_PARAMETERS = primitives.CHEAP - {"reduce"}
 
 
-class Source(enum.Flag):
-    """What a value depends on. One that is not `MODEL` is cheap to get before the step runs."""
+class Source(enum.IntEnum):
+    """What a value depends on. One below `MODEL` is cheap to get before the step runs."""
 
-    DATA = enum.auto()
-    MODEL = enum.auto()  # weights, random bits or any costly op
+    NOTHING = 0
+    DATA = 1
+    MODEL = 2  # weights, random bits or any costly op
 
 
 class Sources:
@@ -26,10 +27,10 @@ class Sources:
         self._follow(graph, inputs)
 
     def of(self, value: Value) -> Source:
-        return self._of.get(value, Source(0))
+        return self._of.get(value, Source.NOTHING)
 
     def is_early(self, value: Value) -> bool:
-        return Source.MODEL not in self.of(value)
+        return self.of(value) < Source.MODEL
 
     def is_weight(self, value: Value) -> bool:
         """Whether it could be one number for each row, from the data."""
@@ -44,11 +45,11 @@ class Sources:
         self._of.update(zip(graph.inputs, inputs, strict=True))
         seen: dict[Hashable, Op] = {}
         for op in graph.ops:
-            found = Source.MODEL if _is_costly(op) else Source(0)
-            for value in op.inputs:
-                found |= self.of(value)
+            found = max(map(self.of, op.inputs), default=Source.NOTHING)
+            if found < Source.MODEL and _is_costly(op):
+                found = Source.MODEL
             self._of.update(dict.fromkeys(op.outputs, found))
-            if Source.MODEL not in found and op.name in _SAME_BY_PARAMETERS:
+            if found < Source.MODEL and op.name in _SAME_BY_PARAMETERS:
                 key = op.primitive, repr(op.params), *map(self.first_copy, op.inputs)
                 self._first.update(zip(op.outputs, seen.setdefault(key, op).outputs, strict=True))
             if op.name in ("scan", "while") and op.regions:
