@@ -28,7 +28,6 @@ from planner.passes.tile_regions import regions
 from planner.target import Target
 
 _MOST_HEADS_TRIED = 2
-_MOST_DENSE_SLOWDOWN = 1.04
 
 
 def compact_heads(graph: Graph, inputs: Sequence[Source], target: Target) -> Graph:
@@ -58,7 +57,7 @@ def _compact_head(graph: Graph, sources: Sources, target: Target) -> Graph:
     if not weights:
         return graph
     linker = Linker(graph, cut_rule(target))
-    most_seconds = _MOST_DENSE_SLOWDOWN * cost.estimate(graph, target).seconds
+    most_seconds = target.most_head_slowdown * cost.estimate(graph, target).seconds
     for seed, loop, is_rows in _head_loops(graph, linker, target):
         one_a_row = {value for value in weights if value.size * seed.shape[-1] <= seed.size}
         (body,) = find_bodies(graph, linker, [loop], one_a_row)
