@@ -16,7 +16,8 @@ BLOCK = re.compile(r"^```(?:python|py)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if BLOCK.search(page.read_text(encoding="utf-8"))
+    # That page needs an older PyTorch, and test_torchax.py runs it.
+    if page.name != "pytorch.md" and BLOCK.search(page.read_text(encoding="utf-8"))
 ]
 
 
