@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from ir import compat, primitives
 from ir.graph import Graph, Value
 from planner import cost
@@ -173,10 +171,7 @@ class _WholeMesh:
         if late := {v: axis for v, axis in shard.cut_inputs.items() if v in self._data}:
             axes = list(map(late.get, whole.inputs, axes))
             shard = partition(whole, axes, layout.batch_axes, layout.shards)
-        gathered = _gathered(shard.graph)
-        if sum(value.nbytes for value in gathered) > _small_bytes(shard.graph):
-            return None
-        if not all(isinstance(value.dtype, np.dtype) for value in gathered):  # random keys
+        if sum(value.nbytes for value in _gathered(shard.graph)) > _small_bytes(shard.graph):
             return None
         varying = [NOWHERE if axis is None else frozenset(layout.batch_axes) for axis in axes]
         return replace(shard, graph=delay_sums(shard.graph, varying))

@@ -21,7 +21,7 @@ def cast_outside_scans(graph: Graph) -> Graph:
 
 
 def _cast_outside(builder: Builder, op: Op) -> Sequence[Value] | None:
-    if op.name != "scan" or not op.regions:
+    if op.name not in ("scan", "remat2") or not op.regions:  # A body is often a checkpoint.
         return None
     (body,), carried = op.regions, {operand for operand, _ in op.carried}
     readers, inner = body.consumers(), Builder()

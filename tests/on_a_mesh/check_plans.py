@@ -78,9 +78,8 @@ def test_a_plan_stays_in_shards_once_its_weights_have_moved_to_the_mesh():
 
 
 def stack_loss(params, x):
-    return jnp.square(
-        lax.scan(lambda h, w: (jnp.tanh(h @ w + w[0]), None), x, params["stack"])[0]
-    ).mean()
+    block = jax.checkpoint(lambda h, w: (jnp.tanh(h @ w + w[0]), None))
+    return jnp.square(lax.scan(block, x, params["stack"])[0]).mean()
 
 
 def merged_adapter(params, x):
