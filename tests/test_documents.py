@@ -13,11 +13,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 BLOCK = re.compile(r"^```(?:python|py)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# frameworks/test_page.py and test_torchax.py run these, with the packages that they need.
+RUN_ELSEWHERE = {"frameworks.md", "pytorch.md"}
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    # That page needs an older PyTorch, and test_torchax.py runs it.
-    if page.name != "pytorch.md" and BLOCK.search(page.read_text(encoding="utf-8"))
+    if page.name not in RUN_ELSEWHERE and BLOCK.search(page.read_text(encoding="utf-8"))
 ]
 
 
