@@ -252,21 +252,78 @@ def test_stacked_blocks_with_padded_queries_hidden_skip_padding():
         assert_exact(plan, loss, params, TOKENS, mask)
 
 
-def test_one_examples_nan_stays_out_of_the_others_in_its_slot():
+@pytest.mark.parametrize("repair", [lambda x: x, jnp.nan_to_num])
+def test_one_examples_nan_stays_out_of_the_others_in_its_slot(repair):
     def loss(params, x, poison, mask):
         (block, _) = params["blocks"]
         scores = jnp.einsum("bqd,bkd->bqk", x @ block["query"], x @ block["key"])
         weights = jax.nn.softmax(jnp.where(mask[:, None], scores, -1e9))
         hidden = jnp.tanh(weights @ (x @ block["value"] + poison) @ block["mlp"])
-        errors = jnp.square(masked_mean(hidden, mask) @ params["head"]).sum(-1)
+        errors = jnp.square(repair(masked_mean(hidden, mask)) @ params["head"]).sum(-1)
         return errors.mean(), errors
 
     params, x = make_params(), normal(1, BATCH, LENGTH, WIDTH)
     poison = np.where(np.arange(BATCH) == 2, np.float32("nan"), 0)[:, None, None]
-    plan = planner.compile(loss, params, x, poison, RIGHT, trainable="blocks/0", has_aux=True)
-    assert runs(plan, params, x, poison, RIGHT) == [4, BATCH]
+    plan = planner.compile(loss, params, x, poison, RIGHT, trainable="head", has_aux=True)
+    assert runs(plan, params, x, poison, RIGHT)[1:] == [BATCH]
     errors = plan(params, x, poison, RIGHT)[0][1]
-    assert np.flatnonzero(np.isnan(errors)).tolist() == [2]
+    np.testing.assert_allclose(errors, loss(params, x, poison, RIGHT)[1], rtol=32 * 2**-23)
+
+
+def test_integers_that_look_like_masked_scores_are_left_alone():
+    def loss(params, tokens, mask):
+        hidden = encode(params, tokens, mask[:, None], HIDE["select -1e9"])
+        hits = hidden.argmax(-1) + mask == tokens[:, :1]
+        return jnp.square(hidden[:, 0] @ params["head"]).mean(), (hits & mask).sum()
+
+    params = make_params()
+    plan = planner.compile(loss, params, TOKENS % 8, RIGHT, has_aux=True)
+    assert_exact(plan, loss, params, TOKENS % 8, RIGHT, has_aux=True)
+
+
+def test_a_returned_quotient_keeps_its_nans():
+    def loss(params, tokens, mask):
+        hidden = encode(params, tokens, mask[:, None], HIDE["select -1e9"])
+        errors = jnp.square(hidden @ params["head"]).sum(-1) * mask
+        return errors.sum(), errors / mask
+
+    params = make_params()
+    (_, ratios), _ = planner.value_and_grad(loss, has_aux=True)(params, TOKENS, RIGHT)
+    np.testing.assert_array_equal(np.isnan(ratios), ~RIGHT)
+
+
+def test_a_mask_that_changes_in_a_nested_scan_is_not_taken_for_known():
+    distance = abs(POSITIONS[:, None] - POSITIONS)
+
+    def loss(params, tokens, mask):
+        def block(x, window):
+            scores = jnp.einsum("bqd,bkd->bqk", x @ params["blocks"][0]["query"], x)
+            shown = mask[:, None] & (distance <= window)
+            return jnp.tanh(x + jax.nn.softmax(jnp.where(shown, scores, -1e9)) @ x), None
+
+        def blocks(x, _):
+            return jax.lax.scan(block, x, jnp.array([1, 8]))[0], None
+
+        hidden = jax.lax.scan(blocks, params["words"][tokens], length=2)[0]
+        return jnp.square(masked_mean(hidden, mask) @ params["head"]).mean()
+
+    params = make_params()
+    plan = planner.compile(loss, params, TOKENS, RIGHT, trainable="head")
+    assert_exact(plan, loss, params, TOKENS, RIGHT)
+
+
+def test_a_softmax_that_takes_the_mask_itself_skips_padding():
+    def loss(params, tokens, mask):
+        x = params["words"][tokens]
+        scores = jnp.einsum("bqd,bkd->bqk", x @ params["blocks"][0]["query"], x) / 8
+        hidden = jnp.tanh(jax.nn.softmax(scores, where=mask[:, None]) @ x)
+        return jnp.square(masked_mean(hidden, mask) @ params["head"]).mean()
+
+    params = make_params()
+    plan = planner.compile(loss, params, TOKENS, RIGHT, trainable=["words", "head"])
+    assert runs(plan, params, TOKENS, RIGHT) == [4]
+    for mask in MASKS.values():
+        assert_exact(plan, loss, params, TOKENS, mask)
 
 
 def test_aux_keeps_its_padded_rows():

@@ -1,6 +1,5 @@
 """Writes a loop's body for a tile of packed slots."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,16 +13,15 @@ from ir.axes import SUM
 from ir.builder import Builder
 from ir.constants import uniform_value
 from ir.cuts import resized
-from ir.graph import Const, Graph, Op, Shape, Value
+from ir.graph import Graph, Op, Phase, Shape, Value
 from ir.regions import write_scan
 from planner.passes.compact import slots
+from planner.passes.compact.checks import Checks
 from planner.passes.compact.positions import Layout, Place, Positions
 from planner.passes.compact.slot_products import SlotProduct, multiply, slot_product
 from planner.passes.compact.softmaxes import Softmax
 from planner.passes.compact.zeros import Weight, Zeros
 from planner.passes.loop_writer import keep_piece, take_blocks
-
-_UNDERFLOW = 800.0  # `exp` of anything lower than minus this is 0, in float64 too
 
 
 class Proof(NamedTuple):
@@ -41,12 +39,11 @@ class PackedTile:
         self._builder, self._proof, self._maps = builder, proof, maps
         self._positions, self._body = proof.positions, proof.positions.body
         self._slots, self._places = maps.place.shape[0], maps.examples.size
-        self._scores = {softmax.scores for softmax in proof.softmaxes}
-        # What a softmax's hidden keys rest on: each of these is far above their scores.
-        self._floors = {s.shift: s.fill + _UNDERFLOW for s in proof.softmaxes}
-        self._fills = {s.scores: s.fill + _UNDERFLOW for s in proof.softmaxes}
-        self._tested: dict[tuple[Any, ...], list[Value]] = {}
-        self._verdicts: list[Value] = []
+        self._fills = {softmax.scores: softmax.fill for softmax in proof.softmaxes}
+        self._by_result = {softmax.result: softmax for softmax in proof.softmaxes}
+        self.checks = Checks(builder)
+        self._checked: set[tuple[Value, float]] = set()
+        self._at_risk: dict[tuple[int, int], Value] = {}
         # By value and layout; the empty layout is the spread form.
         self._forms: dict[tuple[Value, Layout], Value] = {}
         self._whole = {value: self._body.outer[value] for value in self._body.graph.inputs}
@@ -63,19 +60,6 @@ class PackedTile:
                 self._write_product(op, product)
             else:
                 self._write_op(op, totals)
-
-    def holds(self) -> Value:
-        """Whether the tile's dead keys were in fact too low to count."""
-        for (batch_axis, layout, sizes, least, *_), bounds in self._tested.items():
-            flags = self._maps.has_dead_rows
-            if layout:
-                flags = self._builder.call(_by_row, flags, self._maps.place, self._maps.is_real)
-                flags = self._within(flags, layout[0], sizes[0])
-            where = {"batch_axis": batch_axis, "axes": tuple(axis for axis, _ in layout)}
-            self._verdicts.append(
-                self._builder.call(_are_above, flags, *bounds, least=least, **where)
-            )
-        return self._builder.call(_all, *self._verdicts)
 
     def read(self, value: Value, layout: Layout, batch: tuple[int, int] | None = None) -> Value:
         """`batch` is the axis and share for a value that has no batch axis, and gains one."""
@@ -179,9 +163,38 @@ class PackedTile:
         results = keep_piece(self._builder, piece, link)
         for value, layout, result in zip(op.outputs, layouts, results, strict=True):
             self._set(value, layout, result)
-        if op.name == "reduce_max" and op.inputs[0] in self._fills:
+        self._check(op, results[0])
+
+    def _check(self, op: Op, result: Value) -> None:
+        if (softmax := self._by_result.get(op.outputs[0])) and softmax.shift:
+            self._check_bound(softmax.shift, softmax.fill)
+        elif op.name == "reduce_max" and op.inputs[0] in self._fills:
             # A shift may hide a maximum that is too low, as `logsumexp` puts 0 in place of -inf.
-            self._test(op.outputs[0], self._fills[op.inputs[0]])
+            self._check_bound(op.outputs[0], self._fills[op.inputs[0]])
+        elif op.origin.phase is not Phase.RECOMPUTE and self._sums_pairs(op):
+            self.checks.uncontaminated(result, self._positions.layout(op.outputs[0])[0].axis)
+
+    def _sums_pairs(self, op: Op) -> bool:
+        """A softmax's own sum is left out, as its zeros are selected and not multiplied."""
+        is_of_pairs = len(self._positions.tracks.get(op, ())) == 2
+        is_sum = is_of_pairs and len(self._positions.layout(op.outputs[0])) == 1
+        is_own = op.name == "reduce_sum" and op.inputs[0] in self._by_result
+        return is_sum and not is_own and self._positions.runs_packed(op)
+
+    def _check_bound(self, value: Value, fill: float) -> None:
+        if (value, fill) in self._checked:
+            return
+        self._checked.add((value, fill))
+        layout, maps = self._positions.layout(value), self._maps
+        flags = maps.has_dead_rows
+        if layout:
+            window = layout[0].offset, value.shape[layout[0].axis]
+            if window not in self._at_risk:
+                rows = self._builder.call(_by_row, flags, maps.place, maps.is_real)
+                self._at_risk[window] = self._within(rows, layout[0], window[1])
+            flags = self._at_risk[window]
+        where = self._body.batch_axis.get(value), tuple(place.axis for place in layout)
+        self.checks.far_above(self.read(value, layout), fill, flags, *where)
 
     def _write_slice(self, op: Op) -> None:
         """Spreads only the rows that the slice takes, such as one token."""
@@ -204,16 +217,16 @@ class PackedTile:
             is_row = self._within(maps.is_real, place, value.shape[place.axis]) if place else is_row
         rows = maps.place, is_row, maps.is_taken
         result = self._builder.call(multiply, *inputs, *rows, product=product)
-        self._set(op.outputs[0], self._positions.layout(op.outputs[0]), result)
+        layout = self._positions.layout(op.outputs[0])
+        self._set(op.outputs[0], layout, result)
+        self.checks.uncontaminated(result, layout[0].axis if layout else None)
 
     def _set(self, value: Value, layout: Layout, array: Value) -> None:
         self._forms[value, layout] = self._hidden(value, array)
-        if value in self._floors:
-            self._test(value, self._floors[value])
 
     def _spread_operand(self, op: Op, operand: int) -> Value:
         value = op.inputs[operand]
-        if op.name == "reduce_max" and value in self._scores:
+        if op.name == "reduce_max" and value in self._fills:
             return self._spread(value, -np.inf)
         array = self.read(value, ())
         if self._body.links[op].outputs[0] == SUM and value in self._body.batch_axis:
@@ -259,7 +272,7 @@ class PackedTile:
         return packed
 
     def _hidden(self, value: Value, scores: Value) -> Value:
-        if value not in self._scores:
+        if value not in self._fills:
             return scores
         layout = self._positions.layout(value)
         flags = [self._within(self._maps.is_real, p, value.shape[p.axis]) for p in reversed(layout)]
@@ -267,12 +280,6 @@ class PackedTile:
         return self._builder.call(
             slots.hide_foreign_keys, scores, self._maps.place, *flags, **where
         )
-
-    def _test(self, value: Value, least: float) -> None:
-        layout = self._positions.layout(value)
-        sizes = tuple(value.shape[place.axis] for place in layout)
-        key = self._body.batch_axis.get(value), layout, sizes, least, value.shape, value.dtype
-        self._tested.setdefault(key, []).append(self.read(value, layout))
 
     def _write_scan(self, op: Op) -> None:
         (body,), positions = op.regions, self._positions
@@ -285,34 +292,22 @@ class PackedTile:
             held, *inputs = inputs
             for value, array in zip(body.inputs, (*operands[:consts], *inputs), strict=True):
                 inner._forms[value, positions.layout(value)] = array
-                if value in self._floors and not isinstance(value, Const):
-                    inner._test(value, self._floors[value])
-            inner._verdicts.append(held)
+            inner.checks.add(held)
             inner.write(body, {})
             results = list(map(inner.read, body.outputs, map(positions.layout, ends)))
-            return [inner.holds(), *results]
+            return [inner.checks.verdict(), *results]
 
-        starts = [self._builder.call(_all), *operands[consts : consts + carries]]
+        starts = [
+            self._builder.call(jnp.ones, shape=(), dtype=bool),
+            *operands[consts : consts + carries],
+        ]
         options = {key: op.params[key] for key in ("length", "reverse", "unroll")}
         stacks = operands[consts + carries :]
         holds, *results = write_scan(self._builder, trip, starts, stacks, **options)
-        self._verdicts.append(holds)
+        self.checks.add(holds)
         for value, result in zip(op.outputs, results, strict=True):
             self._forms[value, positions.layout(value)] = result
 
 
 def _by_row(flags: Any, place: Any, is_real: Any) -> Any:
     return jnp.take(flags, place, mode="clip") & is_real
-
-
-def _are_above(
-    flags: Any, *bounds: Any, least: float, batch_axis: int | None, axes: Sequence[int]
-) -> Any:
-    lowest = functools.reduce(jnp.minimum, bounds)
-    wide = lowest.astype(np.float32) if lowest.dtype.itemsize < 4 else lowest
-    matters = flags.any() if batch_axis is None else slots.placed(flags, wide, batch_axis, axes)
-    return ((wide > max(least, -1e29)) | ~matters).all()
-
-
-def _all(*tests: Any) -> Any:
-    return functools.reduce(jnp.logical_and, tests, jnp.array(True))

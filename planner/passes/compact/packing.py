@@ -11,6 +11,7 @@ from ir.builder import Builder
 from ir.graph import Value
 from ir.regions import write_while
 from planner.passes.compact import slots
+from planner.passes.compact.checks import total
 from planner.passes.compact.isolated import Isolated
 from planner.passes.compact.live_rows import write_live_rows
 from planner.passes.compact.packed_tile import PackedTile, Proof
@@ -40,7 +41,7 @@ def prove(body: Isolated) -> Proof | None:
 def _hides_rows(softmax: Softmax, positions: Positions) -> bool:
     layout = positions.layout(softmax.scores)
     has_keys = bool(layout) and layout[-1].axis == len(softmax.scores.shape) - 1
-    return has_keys and positions.layout(softmax.result) == layout
+    return has_keys and positions.layout(softmax.result or softmax.scores) == layout
 
 
 def drive_packed(
@@ -64,19 +65,19 @@ def drive_packed(
             tile.write(graph, dict(zip(graph.outputs, totals, strict=True)))
             numbers = inner.call(_numbers, maps.examples, maps.is_taken, beyond=extent)
             results = []
-            for value, total, axis in zip(
+            for value, so_far, axis in zip(
                 graph.outputs, totals, body.loop.results.values(), strict=True
             ):
                 maker = proof.positions.body.producer[value]
                 inner.origin = maker.origin
                 place = None if proof.positions.body.links[maker].seeds else axis
                 results.append(
-                    merge_share(inner, total, tile.read(value, ()), place, numbers, extent)
+                    merge_share(inner, so_far, tile.read(value, ()), place, numbers, extent)
                 )
             inner.origin = origin
             return [
                 *results,
-                *inner.call_many(_advance, held, tile.holds(), first, used, by=blocks),
+                *inner.call_many(_advance, held, tile.checks.verdict(), first, used, by=blocks),
             ]
 
         start = [*starting_values(outer, body.loop), *outer.call_many(_counters)]
@@ -105,13 +106,15 @@ def _numbers(examples: Any, is_taken: Any, *, beyond: int) -> Any:
 
 
 def _advance(held: Any, holds: Any, first: Any, used: Any, *, by: int) -> tuple[Any, Any, Any]:
-    return held & holds, first + by, held & holds & (first + by < used)
+    return held & holds, first + by, first + by < used
 
 
 def _must_retry(live: Any, held: Any, *results: Any) -> Any:
-    """One example's NaN can reach another in its slot, through a product with zero."""
+    """A NaN may have come from an unused row, or from another example in the slot."""
     floats = [r for r in results if jnp.issubdtype(r.dtype, jnp.inexact)]
-    parts = (r.ravel() if r.size < _SMALLEST_SUMMED else r.sum()[None] for r in floats)
-    reals = (jnp.abs(part) if jnp.iscomplexobj(part) else part for part in parts)
-    joined = jnp.concatenate([jnp.zeros(1, np.float32), *(r.astype(np.float32) for r in reals)])
-    return ~(live.all() | (held & jnp.isfinite(lax.optimization_barrier(joined).sum())))
+    is_small = [r.size < _SMALLEST_SUMMED and r.dtype == np.float32 for r in floats]
+    parts = (
+        r.ravel() if small else total(r)[None] for r, small in zip(floats, is_small, strict=True)
+    )
+    joined = lax.optimization_barrier(jnp.concatenate([jnp.zeros(1, np.float32), *parts]))
+    return ~(live.all() | (held & jnp.isfinite(joined.sum())))

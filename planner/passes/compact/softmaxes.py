@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from ir.constants import uniform_value
 from ir.graph import Graph, Op, Value
 from planner.passes.compact.sources import Sources
@@ -19,11 +21,12 @@ class Mask(NamedTuple):
 class Softmax(NamedTuple):
     """`exp(scores - shift)`, where masks put `fill` or less in place of hidden scores.
 
-    The derivative of a row's maximum has `scores == shift`, which hides the same keys.
+    The derivative of a row's maximum has `scores == shift`, which hides the same keys. The
+    maximum itself may mask the scores anew, and then counts as one with no result or shift.
     """
 
-    result: Value
-    shift: Value
+    result: Value | None
+    shift: Value | None
     scores: Value
     masks: tuple[Mask, ...]
     fill: float
@@ -32,16 +35,26 @@ class Softmax(NamedTuple):
 def find_softmaxes(graph: Graph, producer: Mapping[Value, Op], sources: Sources) -> list[Softmax]:
     found = []
     for op in graph.walk():
-        if op.name not in ("exp", "eq") or not op.outputs[0].size:
-            continue
-        shifting = producer.get(op.inputs[0]) if op.name == "exp" else op
-        if shifting is None or (shifting is not op and shifting.name != "sub"):
-            continue
-        scores, shift = shifting.inputs
-        if scores.shape and shift.shape == (*scores.shape[:-1], 1):
-            masks, fill = _masks(scores, producer, sources)
-            found += [Softmax(op.outputs[0], shift, scores, masks, fill)] if masks else []
+        if op.name in ("exp", "eq", "reduce_max") and (parts := _parts(op, producer)):
+            masks, fill = _masks(parts[-1], producer, sources)
+            found += [Softmax(*parts, masks, fill)] if masks else []
     return found
+
+
+def _parts(op: Op, producer: Mapping[Value, Op]) -> tuple[Value | None, Value | None, Value] | None:
+    if not op.inputs[0].shape or not op.inputs[0].size:
+        return None
+    if not jnp.issubdtype(op.inputs[0].dtype, jnp.floating):
+        return None
+    if op.name == "reduce_max":
+        is_along_keys = tuple(op.params["axes"]) == (len(op.inputs[0].shape) - 1,)
+        return (None, None, op.inputs[0]) if is_along_keys else None
+    shifting = producer.get(op.inputs[0]) if op.name == "exp" else op
+    if shifting is None or (shifting is not op and shifting.name != "sub"):
+        return None
+    scores, shift = shifting.inputs
+    is_by_row = bool(scores.shape) and shift.shape == (*scores.shape[:-1], 1)
+    return (op.outputs[0], shift, scores) if is_by_row else None
 
 
 def _masks(

@@ -24,7 +24,7 @@ class Sources:
     def __init__(self, graph: Graph, inputs: Sequence[Source]) -> None:
         self._of: dict[Value, Source] = {}
         self._first: dict[Value, Value] = {}
-        self._follow(graph, inputs)
+        self._follow(graph, inputs, is_in_layer=False)
 
     def of(self, value: Value) -> Source:
         return self._of.get(value, Source.NOTHING)
@@ -41,7 +41,7 @@ class Sources:
         """The first early value of its region that is made in the same way from the same ones."""
         return self._first.get(value, value)
 
-    def _follow(self, graph: Graph, inputs: Sequence[Source]) -> None:
+    def _follow(self, graph: Graph, inputs: Sequence[Source], is_in_layer: bool) -> None:
         self._of.update(zip(graph.inputs, inputs, strict=True))
         seen: dict[Hashable, Op] = {}
         for op in graph.ops:
@@ -54,12 +54,12 @@ class Sources:
                 self._first.update(zip(op.outputs, seen.setdefault(key, op).outputs, strict=True))
             if op.name in ("scan", "while") and op.regions:
                 # The counters of the planner's own loops pick the tiles' data.
-                is_own, consts = not op.origin.layer, op.params["consts"]
+                is_own, consts = not (is_in_layer or op.origin.layer), op.params["consts"]
                 inner = [
                     self.of(v) if k < consts or (is_own and not v.is_inexact) else Source.MODEL
                     for k, v in enumerate(op.inputs)
                 ]
-                self._follow(op.regions[0], inner)
+                self._follow(op.regions[0], inner, is_in_layer=not is_own)
 
 
 def _is_costly(op: Op) -> bool:

@@ -46,7 +46,6 @@ Facts = Mapping[Pattern, Assumptions]
 
 _FOREIGN: Pattern = frozenset()
 _NOTHING: Assumptions = frozenset()
-_MAKES_NANS = ("div", "gather", "mul")
 
 
 class Rows(Protocol):
@@ -76,7 +75,7 @@ class Zeros:
         self._rows = rows
         self._hidden = {softmax.result for softmax in softmaxes}
         self._scores = {softmax.scores for softmax in softmaxes}
-        self._tested_for_nan = _tested_for_nan(rows.body.graph)
+        self._nan_makers = _nan_makers(rows.body.graph)
         self.facts: dict[Value, Facts] = {}
         self.assumed: set[Assumption] = set()
         self._follow(rows.body.graph)
@@ -161,7 +160,8 @@ class Zeros:
             else:
                 self._require(assumptions, op)
         facts = {pattern: _all_of(each) for pattern, each in found.items()}
-        self.facts[value] = {p: each for p, each in facts.items() if each is not None}
+        if value not in self._scores:  # Those are rewritten at unused rows.
+            self.facts[value] = {p: each for p, each in facts.items() if each is not None}
 
     def _term(
         self, op: Op, tracks: Sequence[Track], operands: Sequence[Facts], pattern: Pattern
@@ -185,9 +185,7 @@ class Zeros:
         if indexed and indexed[0] and op.name in ("gather", "scatter-add"):
             picks = Picks(op.inputs[1], indexed[0], op.inputs[0].shape[indexed[0].axis])
             return _all_of([frozenset([picks]), _NOTHING if op.name == "gather" else is_zero(0)])
-        # Even in a dead row, `0 / 0` and `0 * inf` are not zero to a model that looks for NaNs.
-        is_forward = op.origin.phase is not Phase.BACKWARD
-        if is_forward and op.name in _MAKES_NANS and op.outputs[0] in self._tested_for_nan:
+        if op in self._nan_makers:
             return None
         seeds = {operand for _, operand in self._rows.body.links[op].seeds}
         options = (_all_of(is_zero(k) for k in group if k not in seeds) for group in _groups(op))
@@ -254,12 +252,25 @@ def _groups(op: Op) -> Sequence[Sequence[int]]:
     return [(0,)] if keeps_zeros else axes.zero_groups(op)
 
 
-def _tested_for_nan(graph: Graph) -> set[Value]:
-    """The values whose NaNs the model looks for, entry by entry, as `nanmean` does."""
-    found: set[Value] = set()
+def _nan_makers(graph: Graph) -> set[Op]:
+    """The ops whose `0 / 0` or `0 * inf` in a dead row is not zero to whoever reads the result.
+
+    The model may look for NaNs entry by entry, as `nanmean` does, or return a quotient by row.
+    """
+    tested: set[Value] = set()
+    returned = set(graph.outputs)
+    makers = set()
     for op in reversed(list(graph.walk())):
+        is_tested, is_returned = (not each.isdisjoint(op.outputs) for each in (tested, returned))
         is_test = op.name == "is_finite" or (op.name in ("eq", "ne") and len({*op.inputs}) == 1)
         is_relay = op.name in primitives.ELEMENTWISE or op.name in primitives.MOVES
-        if is_test or (is_relay and not found.isdisjoint(op.outputs)):
-            found.update(op.inputs)
-    return found
+        tested.update(op.inputs if is_test or (is_relay and is_tested) else ())
+        returned.update(op.inputs if is_relay and is_returned else ())
+        is_seen = is_tested or (is_returned and op.name == "div")
+        if (
+            is_seen
+            and op.name in ("div", "gather", "mul")
+            and op.origin.phase is not Phase.BACKWARD
+        ):
+            makers.add(op)
+    return makers
