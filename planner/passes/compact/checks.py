@@ -16,16 +16,15 @@ _UNDERFLOW = 800.0  # `exp` of anything lower than minus this is 0, in float64 t
 
 
 class Checks:
-    """Values of one type are tested together, as each kernel takes time to compile."""
+    """The verdict is a sum that is finite if all tests pass, which takes few kernels to compile."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._bounds: dict[tuple[Any, ...], list[Value]] = {}
         self._sums: list[Value] = []
-        self._verdicts: list[Value] = []
 
     def add(self, verdict: Value) -> None:
-        self._verdicts.append(verdict)
+        self._sums.append(verdict)
 
     def far_above(
         self, bound: Value, fill: float, flags: Value, batch_axis: int | None, axes: tuple[int, ...]
@@ -38,14 +37,13 @@ class Checks:
         """That no example's NaN was multiplied by another's zero. It would be in every row."""
         if product.is_inexact:
             row = product if row_axis is None else self._builder.slice(product, row_axis, 0, 1)
-            self._sums.append(self._builder.call(total, row))
+            self.add(self._builder.call(total, row))
 
     def verdict(self) -> Value:
-        verdicts = [self._builder.call(_are_finite, *self._sums), *self._verdicts]
         for (least, flags, batch_axis, axes, *_), bounds in self._bounds.items():
             where = {"least": least, "batch_axis": batch_axis, "axes": axes}
-            verdicts.append(self._builder.call(_are_above, flags, *bounds, **where))
-        return self._builder.call(_all, *verdicts)
+            self.add(self._builder.call(_nan_unless_above, flags, *bounds, **where))
+        return functools.reduce(functools.partial(self._builder.call, lax.add), self._sums)
 
 
 def total(array: Any) -> Any:
@@ -54,18 +52,11 @@ def total(array: Any) -> Any:
     return real.sum(dtype=np.float32)
 
 
-def _are_finite(*sums: Any) -> Any:
-    return lax.is_finite(sum(sums, jnp.zeros((), np.float32)))
-
-
-def _are_above(
+def _nan_unless_above(
     flags: Any, *bounds: Any, least: float, batch_axis: int | None, axes: Sequence[int]
 ) -> Any:
     lowest = functools.reduce(lax.min, bounds)
     wide = lowest.astype(np.float32) if lowest.dtype.itemsize < 4 else lowest
     matters = flags.any() if batch_axis is None else slots.placed(flags, wide, batch_axis, axes)
-    return ((wide > max(least, -1e29)) | ~matters).all()
-
-
-def _all(*tests: Any) -> Any:
-    return functools.reduce(lax.bitwise_and, tests)
+    passes = (wide > max(least, -1e29)) | ~matters
+    return jnp.where(passes, np.float32(0), np.float32("nan")).sum()

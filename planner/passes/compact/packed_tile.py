@@ -167,12 +167,17 @@ class PackedTile:
 
     def _check(self, op: Op, result: Value) -> None:
         if (softmax := self._by_result.get(op.outputs[0])) and softmax.shift:
-            self._check_bound(softmax.shift, softmax.fill)
-        elif op.name == "reduce_max" and op.inputs[0] in self._fills:
+            self._check_bound(softmax.shift, softmax.scores)
+        elif self._is_row_maximum(op):
             # A shift may hide a maximum that is too low, as `logsumexp` puts 0 in place of -inf.
-            self._check_bound(op.outputs[0], self._fills[op.inputs[0]])
+            self._check_bound(op.outputs[0], op.inputs[0])
         elif op.origin.phase is not Phase.RECOMPUTE and self._sums_pairs(op):
             self.checks.uncontaminated(result, self._positions.layout(op.outputs[0])[0].axis)
+
+    def _is_row_maximum(self, op: Op) -> bool:
+        if op.name != "reduce_max" or op.inputs[0] not in self._fills:
+            return False
+        return tuple(op.params["axes"]) == (len(op.inputs[0].shape) - 1,)
 
     def _sums_pairs(self, op: Op) -> bool:
         """A softmax's own sum is left out, as its zeros are selected and not multiplied."""
@@ -181,7 +186,8 @@ class PackedTile:
         is_own = op.name == "reduce_sum" and op.inputs[0] in self._by_result
         return is_sum and not is_own and self._positions.runs_packed(op)
 
-    def _check_bound(self, value: Value, fill: float) -> None:
+    def _check_bound(self, value: Value, scores: Value) -> None:
+        fill, rank = self._fills[scores], len(scores.shape) - 1
         if (value, fill) in self._checked:
             return
         self._checked.add((value, fill))
@@ -194,7 +200,9 @@ class PackedTile:
                 self._at_risk[window] = self._within(rows, layout[0], window[1])
             flags = self._at_risk[window]
         where = self._body.batch_axis.get(value), tuple(place.axis for place in layout)
-        self.checks.far_above(self.read(value, layout), fill, flags, *where)
+        bound = self.read(value, layout)
+        bound = self._builder.reshape(bound, bound.shape[:rank])
+        self.checks.far_above(bound, fill, flags, *where)
 
     def _write_slice(self, op: Op) -> None:
         """Spreads only the rows that the slice takes, such as one token."""
@@ -226,7 +234,7 @@ class PackedTile:
 
     def _spread_operand(self, op: Op, operand: int) -> Value:
         value = op.inputs[operand]
-        if op.name == "reduce_max" and value in self._fills:
+        if self._is_row_maximum(op):
             return self._spread(value, -np.inf)
         array = self.read(value, ())
         if self._body.links[op].outputs[0] == SUM and value in self._body.batch_axis:
@@ -298,7 +306,7 @@ class PackedTile:
             return [inner.checks.verdict(), *results]
 
         starts = [
-            self._builder.call(jnp.ones, shape=(), dtype=bool),
+            self._builder.zeros((), np.float32),
             *operands[consts : consts + carries],
         ]
         options = {key: op.params[key] for key in ("length", "reverse", "unroll")}

@@ -59,9 +59,10 @@ def drive_packed(
         members, used = outer.call_many(slots.fill_slots, rows, places=places)
 
         def trip(inner: Builder, carries: list[Value]) -> Sequence[Value]:
-            *totals, held, first, _ = carries
+            *totals, verdict, first, _ = carries
             maps = slots.Maps(*inner.call_many(slots.tile_maps, members, rows, first, slots=blocks))
             tile = PackedTile(inner, proof, maps)
+            tile.checks.add(verdict)
             tile.write(graph, dict(zip(graph.outputs, totals, strict=True)))
             numbers = inner.call(_numbers, maps.examples, maps.is_taken, beyond=extent)
             results = []
@@ -75,14 +76,12 @@ def drive_packed(
                     merge_share(inner, so_far, tile.read(value, ()), place, numbers, extent)
                 )
             inner.origin = origin
-            return [
-                *results,
-                *inner.call_many(_advance, held, tile.checks.verdict(), first, used, by=blocks),
-            ]
+            counters = inner.call_many(_advance, first, used, by=blocks)
+            return [*results, tile.checks.verdict(), *counters]
 
         start = [*starting_values(outer, body.loop), *outer.call_many(_counters)]
-        *results, held, _, _ = write_while(outer, trip, start, most_trips=trips)
-        retries = outer.call(_must_retry, rows, held, *results)
+        *results, verdict, _, _ = write_while(outer, trip, start, most_trips=trips)
+        retries = outer.call(_must_retry, carries[-2], verdict, *results)
         return [*results, retries, retries]
 
     start = [*starting_values(builder, body.loop), *builder.call_many(_first_attempt)]
@@ -98,23 +97,23 @@ def _live_unless_retrying(live: Any, is_retry: Any) -> Any:
 
 
 def _counters() -> tuple[Any, Any, Any]:
-    return jnp.array(True), jnp.zeros((), np.int32), jnp.array(True)
+    return jnp.zeros((), np.float32), jnp.zeros((), np.int32), jnp.array(True)
 
 
 def _numbers(examples: Any, is_taken: Any, *, beyond: int) -> Any:
     return jnp.where(is_taken, examples, np.int32(beyond))
 
 
-def _advance(held: Any, holds: Any, first: Any, used: Any, *, by: int) -> tuple[Any, Any, Any]:
-    return held & holds, first + by, first + by < used
+def _advance(first: Any, used: Any, *, by: int) -> tuple[Any, Any]:
+    return first + by, first + by < used
 
 
-def _must_retry(live: Any, held: Any, *results: Any) -> Any:
+def _must_retry(is_retry: Any, verdict: Any, *results: Any) -> Any:
     """A NaN may have come from an unused row, or from another example in the slot."""
     floats = [r for r in results if jnp.issubdtype(r.dtype, jnp.inexact)]
     is_small = [r.size < _SMALLEST_SUMMED and r.dtype == np.float32 for r in floats]
     parts = (
         r.ravel() if small else total(r)[None] for r, small in zip(floats, is_small, strict=True)
     )
-    joined = lax.optimization_barrier(jnp.concatenate([jnp.zeros(1, np.float32), *parts]))
-    return ~(live.all() | (held & jnp.isfinite(joined.sum())))
+    joined = lax.optimization_barrier(jnp.concatenate([verdict[None], *parts]))
+    return ~(is_retry | lax.is_finite(joined.sum()))
