@@ -116,6 +116,15 @@ def test_time_major_data_is_no_obstacle():
     assert found(planner.compile(loss, PARAMS, X, trainable=["mid", "top"]), "tile") == []
 
 
+@pytest.mark.parametrize("batch", [1, BATCH])
+def test_other_arguments_are_not_taken_for_the_batch(batch):
+    def loss(p, x, shifts):
+        return jnp.sum(jnp.sin(jnp.sort(x @ p["top"] + sum(shifts)[:, None], axis=1)))
+
+    x, shifts = jnp.ones((batch, LENGTH, WIDTH)), [jnp.ones(LENGTH)] * 3
+    assert planner.compile(loss, PARAMS, x, shifts, trainable="top").report.obstacles == []
+
+
 def test_what_stops_narrow():
     def summed(h):
         return jnp.cumsum(h, axis=1)
@@ -123,6 +132,7 @@ def test_what_stops_narrow():
     ((op, reason, line),) = found(plan_with(summed, lambda h: h[:, 0]), "narrow")
     assert op == "cumsum" and "only 12%" in reason and "jnp.cumsum" in line
     assert found(plan_with(summed), "narrow") == []
+    assert found(plan_with(jnp.cos, lambda h: h[:, jnp.array([0, 7])]), "narrow") == []
 
 
 def test_a_row_chosen_at_run_time_stops_narrow():

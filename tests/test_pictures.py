@@ -80,6 +80,14 @@ def test_thirty_blocks_fold_into_three_boxes():
     assert labels == ["stem", "blocks/0-19", "blocks/20", "blocks/21-29", "head"]
 
 
+def test_a_trunk_without_numbers_folds_by_its_role():
+    names = [f"net/{a}{b}" for a in "abcd" for b in "wxyz"]
+    labels = [
+        box.split(" \N{BLACK RIGHT-POINTING SMALL TRIANGLE}")[0] for box in boxes(chain_plan(names))
+    ]
+    assert len(labels) == 3 and labels[2].endswith("net/ay \N{HORIZONTAL ELLIPSIS} loss")
+
+
 def test_adapters_merged_ahead_of_the_model_stay_with_their_blocks():
     params = planner.add_lora(DEEP, "blocks/*/up", rank=1)
     plan = planner.compile(lambda p, x: deep_loss(planner.merge_lora(p), x), params, batch())

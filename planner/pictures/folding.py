@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from planner.report.numbering import find_blocks, without_numbers
+from planner.trees import with_ancestors
 
 # The layers at one place in each repeat of a block. The first stands for them all.
 Twins = tuple[str, ...]
@@ -35,10 +36,29 @@ def fold(places: Sequence[Twins], kind: Callable[[str], Hashable]) -> list[Box]:
     if len(boxes) <= _MOST_UNFOLDED:
         return boxes
     boxes = _fold_repeats(_group_blocks(places), kind)
+    if len(boxes) > _MOST_UNFOLDED:
+        boxes = _join_alike(boxes, places, kind)
     if len(boxes) <= _MOST_BOXES:
         return boxes
     size = math.ceil(len(boxes) / _MOST_UNFOLDED)
     return [_stretch(boxes[start : start + size], places) for start in range(0, len(boxes), size)]
+
+
+def shared_folder(names: Sequence[str]) -> str:
+    """The longest start that all the names have, up to a slash."""
+    folders = (f"{parent}/" for parent in reversed(with_ancestors(names[0])))
+    return next((each for each in folders if all(name.startswith(each) for name in names)), "")
+
+
+def _join_alike(
+    boxes: list[Box], places: Sequence[Twins], kind: Callable[[str], Hashable]
+) -> list[Box]:
+    """Joins neighbours whose layers are all of one kind, such as a whole frozen trunk."""
+    joined = []
+    for kinds, group in itertools.groupby(boxes, lambda box: set(map(kind, box.layers))):
+        run = list(group)
+        joined += [_stretch(run, places)] if len(kinds) == 1 and len(run) > 2 else run
+    return joined if len(joined) > 1 else boxes
 
 
 def _group_blocks(places: Sequence[Twins]) -> list[Box]:
@@ -69,8 +89,9 @@ def _fold_repeats(boxes: Sequence[Box], kind: Callable[[str], Hashable]) -> list
         repeats = [boxes[first : first + period] for first in range(start, stop, period)]
         rows = ([twins for box in repeat for twins in box.places] for repeat in repeats)
         places = tuple(tuple(itertools.chain(*column)) for column in zip(*rows, strict=True))
-        largest = max(range(period), key=lambda k: len(repeats[0][k].places))
-        label = _span(repeats[0][largest].label, repeats[-1][largest].label)
+        pairs = zip(repeats[0], repeats[-1], strict=True)
+        named = max(pairs, key=lambda pair: (len(pair[0].places), "#" not in pair[0].label))
+        label = _span(named[0].label, named[1].label)
         folded.append(Box(label + ", \N{HORIZONTAL ELLIPSIS}" * (period > 1), places, count))
         start = stop
     return folded
@@ -106,5 +127,6 @@ def _stretch(boxes: Sequence[Box], places: Sequence[Twins]) -> Box:
     if len(boxes) == 1:
         return boxes[0]
     names = {name for box in boxes for name in box.layers}
-    label = f"{boxes[0].label} \N{HORIZONTAL ELLIPSIS} {boxes[-1].label}"
+    first, last = boxes[0].label, boxes[-1].label
+    label = f"{first} \N{HORIZONTAL ELLIPSIS} {last.removeprefix(shared_folder([first, last]))}"
     return Box(label, tuple(twins for twins in places if twins[0] in names))

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import networkx as nx
 
 from planner.pictures.arrows import arrow, canvas
-from planner.pictures.folding import Box, Twins, fold
+from planner.pictures.folding import Box, Twins, fold, shared_folder
 from planner.pictures.layout import Edge, Point, lay_out
 from planner.pictures.markup import BLUE, GREY, ORANGE, SMALL, Html, paint, tag
 from planner.report.layers import Role
 from planner.report.summary import Report
 from planner.report.table import format_bytes, format_flops, printable
-from planner.trees import with_ancestors
 
 # A sign, a border and a colour, so that each of the three tells the roles apart.
 _LOOKS = {
@@ -93,8 +92,7 @@ class _Drawing:
 
     def level(self, places: Sequence[Twins], depth: int) -> Html:
         boxes = fold(places, self._kind)
-        shared = (f"{parent}/" for parent in reversed(with_ancestors(places[0][0])) if depth)
-        prefix = next((p for p in shared if all(twins[0].startswith(p) for twins in places)), "")
+        prefix = shared_folder([twins[0] for twins in places])
         texts = [self._lines(box, box.label.removeprefix(prefix)) for box in boxes]
         sizes = tuple(map(_size, texts))
         edges, is_reduced = self._edges(boxes, {twins[0] for twins in places})
@@ -115,7 +113,9 @@ class _Drawing:
             parts.append(tag("details", self._face(box, lines, size, (x, y)), content, name=group))
         style = f"position:relative;padding-left:{width:.0f}px;min-height:{height:.0f}px"
         note = "Edges that a longer path implies are left out." * is_reduced
-        return tag("div", tag("div", *parts, style=style), tag("div", note, style=SMALL))
+        folder = f"All in {prefix}" if prefix and not depth else ""
+        above, below = (tag("div", text, style=SMALL) for text in (folder, note))
+        return tag("div", above, tag("div", *parts, style=style), below)
 
     def _kind(self, name: str) -> Hashable:
         return self._layers[name].role, name in self._flow.stops

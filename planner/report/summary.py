@@ -11,7 +11,7 @@ from ir.graph import Graph
 from planner.cost import count_flops, trips
 from planner.pipeline import Program, make_program
 from planner.report.contributions import Cost, costs_by_pass, shards
-from planner.report.explain import explain
+from planner.report.explain import Explainer
 from planner.report.flow import Flow, gradient_flow
 from planner.report.layers import Layers, Role
 from planner.report.obstacles import Obstacle, find_obstacles
@@ -83,7 +83,11 @@ class Report:
         return gradient_flow(self._program, self.layers)
 
     def why(self, name: str) -> str:
-        return explain(self._program, self.layers, name)
+        return self._explainer.why(name)
+
+    @functools.cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._program, self.layers)
 
     @functools.cached_property
     def _unpruned(self) -> Program:
@@ -95,7 +99,7 @@ class Report:
 
 
 def _tile_counts(graph: Graph) -> Iterator[int]:
-    """The most trips of each of the planner's outermost loops, which belong to no layer."""
+    """The most trips of each of the planner's outermost loops over the model's work."""
     for op in graph.ops:
-        if op.regions and not op.origin.layer:
+        if op.regions and not op.origin.layer and any(v.is_inexact for v in op.outputs):
             yield from [trips(op)] if trips(op) > 1 else _tile_counts(op.regions[0])

@@ -1,5 +1,6 @@
 """Finds what keeps `tile` from running a whole step a few examples at a time."""
 
+import statistics
 from collections.abc import Collection, Sequence
 
 from ir import axes, primitives
@@ -12,12 +13,14 @@ from planner.target import Target
 
 
 def batched(data: Sequence[Value], axis: int = 0) -> list[Value]:
-    """The arguments that share the size along `axis` that most of them have."""
-    by_size: dict[int, list[Value]] = {}
-    for value in sorted(data, key=lambda value: -value.size):
-        if len(value.shape) > axis and value.shape[axis] > 1:
-            by_size.setdefault(value.shape[axis], []).append(value)
-    return max(by_size.values(), key=len, default=[])
+    """The arguments that have the batch's size along `axis`; none for a batch of one.
+
+    It is the size that most have. Vectors count last, as a model's state may hold many.
+    """
+    arrays = sorted((v for v in data if len(v.shape) > axis), key=lambda value: -value.size)
+    voters = [value for value in arrays if len(value.shape) > 1] or arrays
+    size = statistics.mode(value.shape[axis] for value in voters) if voters else 1
+    return [value for value in arrays if value.shape[axis] == size > 1]
 
 
 def tile_findings(graph: Graph, data: Sequence[Value], target: Target) -> list[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ir.graph import Graph, Value
-from planner.passes.compact import Compaction
+from planner.passes.compact import Compaction, weighs_rows
 from planner.passes.compact.softmaxes import find_softmaxes
 from planner.passes.compact.sources import Source, Sources
 from planner.passes.tile import BatchLoops
@@ -27,16 +27,11 @@ def compact_findings(
 
 
 def _may_have_dead_rows(graph: Graph, data: Sequence[Value]) -> bool:
-    """Whether the data masks a softmax, or weighs the rows that the model's products work on."""
-    sources = Sources(graph, [Source.DATA if v in data else Source.MODEL for v in graph.inputs])
+    """Whether the model works on sequences, and the data weighs their rows or masks a softmax."""
     ops = list(graph.walk())
-    products = (op.outputs[0].shape for op in ops if op.name == "dot_general")
-    rows = {shape[:2] for shape in products if len(shape) > 2}
-    weighs_rows = any(
-        sources.is_weight(value) and value.shape[:2] in rows
-        for op in ops
-        if op.name in ("mul", "select_n") and not sources.is_early(op.outputs[0])
-        for value in op.inputs
-    )
+    if not any(op.name == "dot_general" and len(op.outputs[0].shape) > 2 for op in ops):
+        return False
+    sources = Sources(graph, [Source.DATA if v in data else Source.MODEL for v in graph.inputs])
     softmaxes = find_softmaxes(graph, {v: op for op in ops for v in op.outputs}, sources)
-    return weighs_rows or any(sources.of(m.value) for each in softmaxes for m in each.masks)
+    masks = (mask.value for softmax in softmaxes for mask in softmax.masks)
+    return any(map(sources.of, masks)) or weighs_rows(graph, data)

@@ -12,11 +12,14 @@ from planner.report.obstacles.obstacle import Finding, why_whole
 def narrow_findings(narrowed: Graph) -> Iterator[Finding]:
     needs = needed_boxes(narrowed)
     costly: set[Value] = set()
+    unknown = set(narrowed.inputs)
     for op in narrowed.ops:
+        if not unknown.isdisjoint(op.inputs):
+            unknown.update(op.outputs)
         if op.name in primitives.CHEAP and costly.isdisjoint(op.inputs):
             continue
         costly.update(op.outputs)
-        if _picks_rows(op) and op.inputs[0] in costly:
+        if _picks_rows(op) and op.inputs[0] in costly and not unknown.isdisjoint(op.inputs[1:]):
             yield op, "which rows it reads is known only at run time, so all are computed"
         elif op.name == "reshape" or op.name not in primitives.MOVES:
             shares = [
