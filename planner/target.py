@@ -49,8 +49,8 @@ class Target:
         return self.is_one_device and (self.platform in _TARGETS or self.has_budget)
 
     @property
-    def recomputes(self) -> bool:
-        """XLA's GPU fusions redo what is free to redo. Any more costs a pass over memory."""
+    def trades_time(self) -> bool:
+        """Whether a plan may add work to save memory. Rates that were never fitted could err."""
         return self.platform == "cpu" or self.has_budget
 
     def score(self, seconds: float, peak_bytes: int) -> float:

@@ -31,7 +31,7 @@ def recompute(graph: Graph, target: Target) -> Graph:
     made = {value for op in forward for value in op.outputs}
     readers = (op for op in graph.ops if op.origin.phase is not Phase.FORWARD)
     needed = list(dict.fromkeys(v for op in readers for v in op.inputs if v in made))
-    if not target.recomputes or sum(value.nbytes for value in needed) <= target.free_bytes:
+    if not target.trades_time or sum(value.nbytes for value in needed) <= target.free_bytes:
         return graph
     ambient = _ambient_values(forward)
     kept_anyway = _checkpoints(forward, ambient) | _negligible(needed)
@@ -194,7 +194,7 @@ def checkpoint_scans(graph: Graph, target: Target) -> Graph:
         wrapped = replace(op, regions=(Graph(call.inputs, (call,), call.outputs),))
         return builder.copy(wrapped, op.inputs, op.origin)
 
-    return rewrite(graph, rule) if target.recomputes else graph
+    return rewrite(graph, rule) if target.trades_time else graph
 
 
 def _may_run_twice(op: Op) -> bool:

@@ -16,7 +16,7 @@ _SHARE_OF_PEAK = 1 / 40
 
 def tile_regions(graph: Graph, target: Target) -> Graph:
     total = cost.estimate(graph, target)
-    if not target.can_tile or total.peak_bytes <= target.free_bytes:
+    if not (target.can_tile and target.trades_time) or total.peak_bytes <= target.free_bytes:
         return graph
     tiled = _Search(target, total).tile(graph, trips=1)
     return min(graph, tiled, key=lambda each: cost.score(cost.estimate(each, target), target))
