@@ -15,7 +15,8 @@ from planner.target import Target
 _MOST_AXES_TRIED = 6
 _MOST_SIZES_REFINED = 2
 _FEWEST_PACKED_TILES = 4
-_USUAL_LIVE_SHARE = 0.65  # of a padded batch's rows
+# Of a packed loop's last tile. It is half empty on average, but full in a batch with no padding.
+_UNUSED_SHARE = 0.4
 
 
 class BatchLoops:
@@ -40,8 +41,7 @@ class BatchLoops:
         bodies = find_bodies(graph, self.linker, loops)
 
         def score(step: cost.Estimate, size: int) -> float:
-            # Only whole tiles are skipped, and the last is half empty on average.
-            waste = packs_rows * (size - 1) / (2 * _USUAL_LIVE_SHARE * extent)
+            waste = packs_rows * _UNUSED_SHARE * (size - 1) / extent
             return cost.score(step._replace(seconds=step.seconds * (1 + waste)), target)
 
         written: dict[int, Graph] = {}

@@ -21,15 +21,19 @@ from planner.passes.tile import BatchLoops
 from planner.target import Target
 
 _PLACES = (4, 2)  # examples in a slot, at most; work on single examples is done for each place
-_MOST_DENSE_SLOWDOWN = 1.12
+_MOST_DENSE_SLOWDOWN = 1.15  # by an estimate that charges too much for small kernels
+_MOST_GROWTH = 2  # of the estimated memory, which counts the results of both attempts
 
 
 def weighs_rows(graph: Graph, data: Sequence[Value]) -> bool:
     """Whether the data gives a weight for each example and position, as ignored labels do."""
+    examples = min((value.shape[0] for value in data if len(value.shape) > 1), default=0)
+    if examples < 2:
+        return False
     sources = Sources(graph, _input_sources(graph, data))
     gates = (op for op in graph.ops if op.name in ("mul", "select_n"))
     return any(
-        sources.is_weight(value) and sum(size > 1 for size in value.shape) == 2
+        sources.is_weight(value) and value.size > examples
         for op in gates
         if not sources.is_early(op.outputs[0])
         for value in op.inputs
@@ -74,12 +78,13 @@ class Compaction:
         if self._proved is None or blocks is None:
             return tiled
         (body, proof), target = self._proved, self._target
-        most_seconds = _MOST_DENSE_SLOWDOWN * cost.estimate(tiled, target).seconds
+        plain = cost.estimate(tiled, target)
+        most_score = target.score(_MOST_DENSE_SLOWDOWN * plain.seconds, 0)
+        most_bytes = _MOST_GROWTH * plain.peak_bytes + target.cache_bytes
         for places in _PLACES:
             driver = functools.partial(drive_packed, body, proof, blocks, places)
             packed = drive_loops(self._batch.graph, {body.loop: driver})
-            if target.score(cost.estimate(packed, target).seconds, 0) <= target.score(
-                most_seconds, 0
-            ):
+            seconds, peak_bytes = cost.estimate(packed, target)
+            if target.score(seconds, 0) <= most_score and peak_bytes <= most_bytes:
                 return packed
         return tiled

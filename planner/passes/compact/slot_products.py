@@ -13,6 +13,7 @@ from jax import lax
 from ir.axes import Link
 from ir.graph import Op
 from planner.passes.compact.positions import Track
+from planner.passes.compact.slots import move_axes
 from planner.passes.contraction import factors
 
 _SLOT, _PLACE = 0, 1  # labels, before those of the product's own axes
@@ -85,5 +86,5 @@ _Labelled = tuple[Any, list[int]]
 def _where(flags: _Labelled, operand: _Labelled) -> _Labelled:
     array, labels = operand
     shaped = flags[0].reshape(flags[0].shape + (1,) * (array.ndim - flags[0].ndim))
-    shaped = jnp.moveaxis(shaped, range(len(flags[1])), list(map(labels.index, flags[1])))
+    shaped = move_axes(shaped, range(len(flags[1])), list(map(labels.index, flags[1])))
     return jnp.where(shaped, array, np.zeros((), array.dtype)), labels

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ir.axes import other_axes
+
 Layout = Sequence[tuple[int, int]]  # each axis of positions, with its first position
 
 
@@ -71,16 +73,27 @@ def tile_maps(members: Any, live: Any, first_slot: Any, *, slots: int) -> Maps:
     return stored
 
 
+def move_axes(array: Any, sources: Sequence[int], targets: Sequence[int]) -> Any:
+    """Like `jnp.moveaxis`, but a reshape where only axes of size 1 move, which costs nothing."""
+    order = other_axes(array.ndim, sources)
+    for target, source in sorted(zip(targets, sources, strict=True)):
+        order.insert(target, source)
+    moved = [axis for axis in order if array.shape[axis] > 1]
+    if moved == sorted(moved):
+        return lax.reshape(array, [array.shape[axis] for axis in order])
+    return lax.transpose(array, order)
+
+
 def _leading(array: Any, batch_axis: int, count: int, axes: Sequence[int]) -> Any:
     """As (example, positions..., the example's share of the batch axis, the other axes...)."""
-    array = jnp.moveaxis(array, (batch_axis, *axes), range(1 + len(axes)))
-    return jnp.moveaxis(array.reshape(count, -1, *array.shape[1:]), 1, 1 + len(axes))
+    array = move_axes(array, (batch_axis, *axes), range(1 + len(axes)))
+    return move_axes(array.reshape(count, -1, *array.shape[1:]), [1], [1 + len(axes)])
 
 
 def _restored(array: Any, batch_axis: int, axes: Sequence[int]) -> Any:
-    array = jnp.moveaxis(array, 1 + len(axes), 1)
+    array = move_axes(array, [1 + len(axes)], [1])
     array = array.reshape(-1, *array.shape[2:])
-    return jnp.moveaxis(array, range(1 + len(axes)), (batch_axis, *axes))
+    return move_axes(array, range(1 + len(axes)), (batch_axis, *axes))
 
 
 def _along(rows: Any, which: int, count: int) -> Any:
@@ -142,7 +155,7 @@ def placed(flags: Any, like: Any, batch_axis: int, axes: Sequence[int]) -> Any:
     """`flags`, by slot or place and then by rows, broadcast against `like`."""
     flags = jnp.repeat(flags, like.shape[batch_axis] // len(flags), axis=0)
     flags = flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
-    return jnp.moveaxis(flags, range(1 + len(axes)), (batch_axis, *axes))
+    return move_axes(flags, range(1 + len(axes)), (batch_axis, *axes))
 
 
 def keep_where(array: Any, flags: Any, *, batch_axis: int, axes: Sequence[int]) -> Any:
