@@ -26,7 +26,8 @@ class BatchLoops:
         """`data` are the inputs that may have a batch axis."""
         self.graph, self._target = graph, target
         self.linker = Linker(graph, cut_rule(target))
-        is_large = target.can_tile and cost.estimate(graph, target).peak_bytes > target.free_bytes
+        is_large = target.can_tile and target.trades_time
+        is_large = is_large and cost.estimate(graph, target).peak_bytes > target.free_bytes
         self.loops = _best_loops(graph, data, self.linker) if is_large else []
 
     def tile(self, packs_rows: bool = False) -> tuple[Graph, int | None]:
