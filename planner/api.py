@@ -3,12 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import jax
 
 from ir import compat
+from planner.adapters.base import Modes
 from planner.adapters.calls import Call, plain_loss
 from planner.adapters.finding import Adapters, holds_model
 from planner.adapters.plan import ModelPlan
@@ -38,6 +39,7 @@ class Options:
     memory_budget: int | None = None
     prune: bool | None = None
     left_out: frozenset[str] = frozenset()  # passes, beside those that the switches name
+    modes: Modes = field(default_factory=dict)  # of a model's batch-norm layers
 
 
 def compile(
@@ -106,7 +108,7 @@ def make_plan(
     kind: Callable[..., Plan] = Plan,
 ) -> Plan:
     """`warned` collects the leaves that a warning has named, so that none is named twice."""
-    loss_fn, trainable = settled(loss_fn, options.trainable, params)
+    loss_fn, trainable = _settled(loss_fn, options.trainable, params)
     switches = read_switches(options.prune)
     switches = replace(switches, disabled=switches.disabled | options.left_out)
     avals = call_types(params, args)
@@ -120,7 +122,7 @@ def make_plan(
         leaves = jax.tree.leaves((params, args))
         place = target_for(leaves)
         if target is not None:
-            place = replace(target, platform=place.platform, is_one_device=place.is_one_device)
+            place = replace(target, is_one_device=place.is_one_device)
             place = replace(place, placement=placement_of(leaves, target.placement))
         return make_program(model, selected, switches, place)
 
@@ -138,7 +140,7 @@ def make_plan(
     return fit_budget(options.memory_budget, program, to_plan)
 
 
-def settled(loss_fn: LossFunction, trainable: Any, params: Any) -> tuple[LossFunction, Any]:
+def _settled(loss_fn: LossFunction, trainable: Any, params: Any) -> tuple[LossFunction, Any]:
     """The loss and the selection, beyond the reach of later edits to a `LayerGraph`."""
     if not callable(loss_fn):
         raise PlanError(
@@ -154,14 +156,15 @@ def _make_model_plan(
     loss_fn: LossFunction, known: Adapters, call: Call, options: Options, warned: set[str]
 ) -> ModelPlan:
     params, *args = call.trees
-    loss_fn, trainable = settled(loss_fn, options.trainable, params)
-    chosen = Chosen(call.adapter.select(trainable, jax.tree.leaves(params)))
+    loss_fn, trainable = _settled(loss_fn, options.trainable, params)
+    if not isinstance(trainable, Chosen):
+        trainable = Chosen(call.adapter.select(trainable, jax.tree.leaves(params)))
     again = functools.partial(_make_model_plan, loss_fn, known, options=options, warned=warned)
     kind = functools.partial(
         ModelPlan, known=known, adapters=call.adapters, has_aux=options.has_aux, plan_again=again
     )
-    loss = plain_loss(loss_fn, call.adapters, options.has_aux)
-    options = replace(options, trainable=chosen, has_aux=True)
+    loss = plain_loss(loss_fn, call.adapters, options.has_aux, options.modes)
+    options = replace(options, trainable=trainable, has_aux=True)
     return cast(ModelPlan, make_plan(loss, params, tuple(args), options, warned, kind))
 
 

@@ -48,6 +48,13 @@ def call_types(params: Any, args: tuple[Any, ...]) -> list[Any]:
     return on_explicit_mesh(avals)
 
 
+def bare_shapes(tree: Any) -> Any:
+    """`tree` without its data, and on no device."""
+    avals = call_types(tree, ())
+    shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals)
+    return jax.tree.structure(tree).unflatten(shapes)
+
+
 def with_ancestors(path: str) -> list[str]:
     """`a/b/c` gives `a`, `a/b` and `a/b/c`."""
     keys = path.split("/")

@@ -3,6 +3,11 @@ import os
 import jax
 import pytest
 
+# Several workers share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if jax.default_backend() == "gpu":  # Its default, TF32, would fail the float32 tolerances.
+    jax.config.update("jax_default_matmul_precision", "highest")
+
 
 @pytest.fixture(autouse=True)
 def no_switches(monkeypatch):

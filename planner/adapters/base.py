@@ -43,7 +43,7 @@ class Adapter:
     """One form of a model. The compiler sees `structure`, whose paths are the user's names."""
 
     framework: ClassVar[str] = ""  # the module that is imported wherever such a model exists
-    switch: ClassVar[str] = ""  # what makes its batch norm use stored statistics
+    switch: ClassVar[str] = "use_running_average=True"  # has batch norm use stored statistics
     is_live: ClassVar[bool] = False  # a trainer keeps the user's own object up to date
 
     def __init__(self, structure: Any, roles: Sequence[Role] | None = None) -> None:

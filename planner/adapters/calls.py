@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from planner.adapters.base import Adapter, Reading
+from planner.adapters.base import Adapter, Modes, Reading
 from planner.adapters.changes import Place, find_changes, run_on_models
 from planner.adapters.finding import Adapters, kind_of
 from planner.errors import PlanError
@@ -60,12 +60,12 @@ class Call:
 
 
 def plain_loss(
-    loss_fn: Callable[..., Any], adapters: Sequence[Adapter | None], has_aux: bool
+    loss_fn: Callable[..., Any], adapters: Sequence[Adapter | None], has_aux: bool, modes: Modes
 ) -> Callable[..., Any]:
     """A loss of plain trees that returns `(loss, (aux, changes))`."""
 
     def run(*trees: Any) -> Any:
-        return run_on_models(loss_fn, adapters, trees, {})
+        return run_on_models(loss_fn, adapters, trees, modes)
 
     def loss(*trees: Any) -> Any:
         output, changes = find_changes(run, trees, lambda place: is_steady(adapters, place))

@@ -13,6 +13,7 @@ from planner.errors import PlanError
 
 # Keras comes first, as it can be set to make its layers NNX modules.
 _KINDS: tuple[type[Adapter], ...] = (KerasAdapter, NnxAdapter, EquinoxAdapter)
+_FRAMEWORKS = [kind.framework for kind in _KINDS]
 
 
 class Opened(NamedTuple):
@@ -38,7 +39,10 @@ def kind_of(tree: Any) -> type[Adapter]:
 
 
 def holds_model(params: Any, args: tuple[Any, ...] = ()) -> bool:
-    return any(kind_of(tree) is not Adapter for tree in (params, *args))
+    if not any(map(sys.modules.__contains__, _FRAMEWORKS)):
+        return False
+    trees = (tree for tree in (params, *args) if not isinstance(tree, jax.Array))
+    return any(kind_of(tree) is not Adapter for tree in trees)
 
 
 class Adapters:

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 
+from planner.adapters.base import Adapter
 from planner.errors import PlanError
+from planner.trees import leaf_paths
 
 
 def refusing_frozen_batch_norm(
@@ -40,11 +42,31 @@ def refusing_frozen_batch_norm(
         if isinstance(module, nn.BatchNorm) and context.method_name == "__call__":
             modes = module.use_running_average, kwargs.get("use_running_average"), *args[1:2]
             if not any(modes) and not module.is_initializing() and is_frozen(module):
-                raise drift_error("/".join(module.path), "use_running_average=True")
+                raise drift_error("/".join(module.path), Adapter.switch)
         return method(*args, **kwargs)
 
     guard: contextlib.AbstractContextManager[Any] = nn.intercept_methods(intercept)
     return guard
+
+
+def frozen_statistics(
+    state: Any, paths: Collection[str], trained: Collection[str] | None
+) -> dict[int, str]:
+    """The leaves of `state` that Linen's names tie to frozen batch norm, each with its layer.
+
+    They tell of a layer that does not run again, as it is in a `jit` that has been traced before.
+    """
+    has_collection = any("/batch_stats/" in f"/{path}" for path in paths)
+    found = {}
+    for k, path in enumerate(leaf_paths(state) if trained is not None else ()):
+        _, collection, inner = f"/{path}".rpartition("/batch_stats/")
+        layer, _, key = inner.removeprefix("/").rpartition("/")
+        is_linens = has_collection or collection or "BatchNorm" in layer
+        own = _under(layer, paths) if is_linens and layer and key in ("mean", "var") else []
+        own = [path for path in own if path.endswith((f"{layer}/scale", f"{layer}/bias"))]
+        if own and trained is not None and not any(path in trained for path in own):
+            found[k] = layer
+    return found
 
 
 def drift_error(layer: str, switch: str) -> PlanError:

@@ -19,7 +19,6 @@ Keys = tuple[Any, ...]
 
 class NnxAdapter(Adapter):
     framework = "flax.nnx"
-    switch = "use_running_average=True"
 
     def __init__(self, reading: Reading) -> None:
         from flax import nnx

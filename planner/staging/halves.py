@@ -15,6 +15,7 @@ from ir import primitives
 from ir.dead_code import remove_dead_code
 from ir.graph import Graph, Value
 from ir.sources import user_line
+from planner.adapters.finding import Adapters, holds_model
 from planner.api import LossFunction, Options
 from planner.budget import fit_budget
 from planner.derivatives import Derivatives
@@ -60,6 +61,13 @@ def stage(
     `args` are one batch, with examples along the first axis of every array. `state` and `key`, if
     given, reach `loss_fn` as keywords, as in a `Trainer`. Only shapes are read.
     """
+    if holds_model(params):
+        adapter, reading = Adapters().open(params)
+        if adapter.state or adapter.is_live or len(jax.tree.leaves(params)) != len(reading.arrays):
+            raise PlanError(
+                "stage takes a tree of parameters, but this model has state, tied weights or "
+                "leaves that are no arrays. Use Trainer.fit, which stages any model."
+            )
     keywords = {name: x for name, x in (("state", state), ("key", key)) if x is not None}
     options = Options(trainable, has_aux or state is not None, parse_budget(memory_budget))
     return Staged(loss_fn, params, args, keywords, options)
@@ -91,13 +99,14 @@ class Staged:
         self._loss_fn, self._options = loss_fn, options
         self._reads_steady_state = reads_steady_state
         self._choices, self._switches = select(trainable, params), read_switches(None)
-        self._target = target_for(jax.tree.leaves((params, args)))
         self.batch_size = max(_example_count(args), _FEWEST_EXAMPLES)
         self._params, self._args = _shapes(params), _shapes(args, self.batch_size)
         self._stored: list[Value] = []
         self.features: tuple[jax.ShapeDtypeStruct, ...] = ()
         self.unstaged_sizes: set[int] = set()  # of batches for which `rest` ran the whole loss
         self.reason = self._find_cut(dict(keywords))
+        steady = self.steady(keywords.get("state")) if self.features else []
+        self._target = target_for(jax.tree.leaves((params, args, steady)))
 
     @property
     def bytes_per_example(self) -> int:

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from planner.adapters.base import Adapter, Arrays, Modes, Norm
 from planner.adapters.calls import Call, is_steady
 from planner.adapters.changes import find_changes, run_on_models
-from planner.adapters.finding import Adapters
-from planner.adapters.linen import drift_error, refusing_frozen_batch_norm
+from planner.adapters.finding import Adapters, holds_model
+from planner.adapters.linen import drift_error, frozen_statistics, refusing_frozen_batch_norm
 from planner.errors import PlanError
 from planner.files.names import key_difference, some_names
 from planner.layer_names import MODEL_STATE
 from planner.parts import Index, part_of
-from planner.selection import require_any
+from planner.selection import Chosen, require_any
 from planner.trace import checked_output
 from planner.training.optimizer import MASTER
 from planner.training.regions import Parts, region_shape
@@ -70,6 +70,10 @@ class Binding:
     def user_state(self, state: Any) -> Any:
         return state["user"] if self._carried_names else state
 
+    def user_keywords(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        state = {"state": self.user_state(keywords["state"])} if self._has_user_state else {}
+        return {name: x for name, x in keywords.items() if name != "state"} | state
+
     def grads(self, entries: Arrays) -> Any:
         return self.adapter.as_grads(self._in_place(entries))
 
@@ -85,6 +89,11 @@ class Binding:
         self.adapter.check_for_trainer(chosen)
         own = enumerate(choices[k] for k in self._positions)
         return tuple((k, part if isinstance(part, Index) else None) for k, part in own if part)
+
+    def choices(self, selection: Parts) -> Chosen:
+        """One for each of the model's arrays."""
+        chosen = {self._positions[k]: region or True for k, region in selection}
+        return Chosen(chosen.get(k, False) for k in range(len(self._is_carried)))
 
     def reread(self, now: Callable[[], Snapshot]) -> Snapshot | None:
         """Takes up a live model's flags. Gives a new snapshot if it was assigned to."""
@@ -108,9 +117,9 @@ class Binding:
 
     def open_args(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], Call | None]:
         """The arguments with each model in a box, and if there is one, where changes go."""
-        call = Call.of(self._known, None, args)
-        if not any(call.adapters[1:]):
+        if not holds_model(None, args):
             return args, None
+        call = Call.of(self._known, None, args)
         if self._live is not None:
             call.refuse_sharing(
                 self.adapter.variable_names(self.adapter.read(self._live), "params")
@@ -123,25 +132,30 @@ class Binding:
     ) -> Callable[..., Any]:
         """`loss_fn` on the trainer's own weights and state."""
         adapter = self.adapter
-        modes, trained = self._modes(selection), self._trained_whole(selection, weights)
+        modes, trained = self.modes(selection), self._trained_whole(selection, weights)
         resting = [norm for norm in adapter.norms if trained.isdisjoint(norm.parameters)]
         resting = [] if self._adapts else resting
+        trained_paths = None if self._adapts else {adapter.paths[k] for k in trained}
         owners = {(0, k): norm for norm in resting for k in norm.statistics}
 
         def run(adapters: Sequence[Adapter | None], keywords: Any, *trees: Any) -> Any:
             call = functools.partial(loss_fn, **keywords)
-            with self._linen_guard(trained, trees):
+            named = zip(adapter.paths, jax.tree.leaves(trees[0]), adapter.roles, strict=True)
+            parameters = {path: leaf for path, leaf, role in named if role.is_parameter}
+            with refusing_frozen_batch_norm(parameters, trained_paths, trees[1:]):
                 output, found = run_on_models(call, adapters, trees, modes)
             loss, state, aux = _unpacked(output, self._has_user_state, has_aux)
             pairs: dict[Any, Any] = dict(found)
             for norm in resting:
                 old, new = (adapter.statistics_in(x, norm) for x in (keywords.get("state"), state))
                 pairs.update({(norm, k): x for k, x in enumerate(zip(old, new, strict=True))})
+            before, after = jax.tree.leaves(keywords.get("state")), jax.tree.leaves(state)
+            for k, name in frozen_statistics(state, adapter.paths, trained_paths).items():
+                pairs[Norm(name, ()), k] = before[k], after[k]
             return (loss, state, aux), pairs
 
         def loss(weights: Any, *args: Any, **keywords: Any) -> Any:
-            carried = keywords.pop("state", None)
-            keywords |= {"state": self.user_state(carried)} if self._has_user_state else {}
+            carried, keywords = keywords.get("state"), self.user_keywords(keywords)
             arrays = self._joined(jax.tree.leaves(weights), carried)
             adapters = [adapter, *(x.adapter if isinstance(x, Boxed) else None for x in args)]
             trees = [adapter.tree(arrays), *(x.tree if isinstance(x, Boxed) else x for x in args)]
@@ -168,7 +182,7 @@ class Binding:
 
     def describe(self, selection: Parts) -> str:
         """What the trainer does about frozen batch norm, for the report."""
-        if not (names := [norm.name for norm in self._modes(selection)]):
+        if not (names := [norm.name for norm in self.modes(selection)]):
             return ""
         subject = f"Frozen batch norm ({some_names(names)})"
         if self._adapts:
@@ -179,7 +193,7 @@ class Binding:
             "lets them adapt."
         )
 
-    def _modes(self, selection: Parts) -> Modes:
+    def modes(self, selection: Parts) -> Modes:
         chosen = {self._positions[k] for k, _ in selection}
         frozen = (norm for norm in self.adapter.norms if chosen.isdisjoint(norm.parameters))
         return dict.fromkeys(frozen, not self._adapts)
@@ -192,13 +206,6 @@ class Binding:
             for k, region in selection
             if len(shapes[k]) < 2 or region_shape(region, shapes[k])[:1] == shapes[k][:1]
         }
-
-    def _linen_guard(self, trained: set[int], trees: Sequence[Any]) -> Any:
-        paths, roles = self.adapter.paths, self.adapter.roles
-        named = zip(paths, jax.tree.leaves(trees[0]), roles, strict=True)
-        parameters = {path: leaf for path, leaf, role in named if role.is_parameter}
-        names = {paths[k] for k in trained}
-        return refusing_frozen_batch_norm(parameters, None if self._adapts else names, trees[1:])
 
     def _refuse_writes(self, positions: Sequence[int]) -> None:
         if names := [self.adapter.paths[k] for k in positions if not self._is_carried[k]]:

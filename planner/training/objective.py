@@ -1,5 +1,6 @@
 """A loss function as the trainer calls it, with one plan for each selection and signature."""
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ir import compat
-from planner.api import Options, make_plan
+from planner.api import Options, Step, make_plan
 from planner.errors import PlanError, warn
 from planner.layer_graph import LayerGraph
 from planner.parts import Slice
@@ -19,8 +20,9 @@ from planner.switches import raw_switches
 from planner.target import target_for
 from planner.training.arrays import without_weak_type
 from planner.training.binding import Binding, Boxed
+from planner.training.bound_plan import BoundPlan
 from planner.training.regions import Parts
-from planner.trees import call_types, leaf_paths
+from planner.trees import bare_shapes, call_types, leaf_paths
 
 # A short last batch, or a few sizes of micro-batch, is no cause for a warning.
 _SHAPES_BEFORE_WARNING = 6
@@ -137,14 +139,8 @@ class Objective:
         types = tuple(call_types(params, call))
         settings = raw_switches(), compat.trace_settings(), target_for(leaves)
         wiring = self.loss_fn.wiring() if isinstance(self.loss_fn, LayerGraph) else None
-        return (
-            selection,
-            structure,
-            types,
-            settings,
-            wiring,
-            self._binding and self._binding.adapter,
-        )
+        form = self._binding and self._binding.adapter
+        return selection, structure, types, settings, wiring, form
 
     def _options(self, selection: Parts, params: Any) -> Options:
         chosen = {k: True if region is None else region for k, region in selection}
@@ -160,18 +156,31 @@ class Objective:
     ) -> Job:
         loss_fn, options = self._loss_for(selection, params), self._options(selection, params)
 
-        def with_keywords(params: Any, keywords: dict[str, Any], *args: Any) -> Any:
-            return loss_fn(params, *args, **keywords)
-
         options = replace(options, has_aux=options.has_aux or has_aux)
-        planned = with_keywords if self._keywords else loss_fn
-        plan = make_plan(planned, params, call, options, self._warned)
+        planned = _with_keywords(loss_fn) if self._keywords else loss_fn
+        plan = make_plan(planned, params, call, options, self._warned, self._kind(selection, call))
         plan.statistics = self._binding.describe(selection) if self._binding else ""
         model, trained = plan.runner.program.model, plan.runner.program.trained
         parts = tuple((k, trained[v]) for k, v in enumerate(model.paths) if v in trained)
         pairs = zip(jax.tree.leaves(state), model.graph.outputs[1:], strict=False)
         keeps_types = all(old.dtype == new.dtype for old, new in pairs)
         return Job(plan, parts, self._keywords, has_aux, keeps_types)
+
+    def _kind(self, selection: Parts, call: tuple[Any, ...]) -> Callable[..., Plan]:
+        """The class of plan whose methods take what `trainer.params` gives."""
+        binding, args = self._binding, call[bool(self._keywords) :]
+        if not binding or not binding.adapter.framework or any(isinstance(x, Boxed) for x in args):
+            return Plan
+        keywords = binding.user_keywords(call[0] if self._keywords else {})
+        options = Options(
+            trainable=binding.choices(selection),
+            has_aux=self._has_aux or "state" in keywords,
+            memory_budget=self._memory_budget,
+            modes=binding.modes(selection),
+        )
+        twin = Step(_with_keywords(self.loss_fn) if keywords else self.loss_fn, options)
+        shapes = bare_shapes((keywords, *args) if keywords else args)
+        return functools.partial(BoundPlan, twin=twin, arg_shapes=shapes)
 
     def _loss_for(self, selection: Parts, params: Any) -> Callable[..., Any]:
         if self._binding is None:
@@ -197,6 +206,10 @@ class Objective:
                 f"its arguments, the latest being {', '.join(map(str, latest[:8]))}. A plan has "
                 "fixed shapes: pad batches to one size, or to a few."
             )
+
+
+def _with_keywords(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda params, keywords, *args: loss_fn(params, *args, **keywords)
 
 
 def _keywords_of(keywords: Sequence[str], state: Any, key: Any) -> dict[str, Any]:

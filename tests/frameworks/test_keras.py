@@ -145,7 +145,7 @@ def test_a_trainer_keeps_the_model_up_to_date_and_follows_it():
     both_step()
     assert trainer.params is model and not kept[-2].is_deleted()
     model.layers[0].enable_lora(2)
-    with pytest.raises(planner.PlanError, match="lora_kernel_a.*new Trainer"):
+    with pytest.raises(planner.PlanError, match=r"lora_kernel_a.*new Trainer"):
         trainer.step(X, Y)
 
 

@@ -88,6 +88,14 @@ def test_frozen_batch_norm_in_training_mode_is_refused(variables, trainable, lay
         planner.Trainer(loss, variables, optax.sgd(0.1), **options).step(X)
 
 
+def test_frozen_batch_norm_is_found_in_a_jit_that_was_traced_before(variables):
+    loss, state = jax.jit(train_loss), variables["batch_stats"]
+    loss(variables, X, state=state)
+    trainer = planner.Trainer(loss, variables, optax.sgd(1), trainable="!params/block", state=state)
+    with pytest.raises(planner.PlanError, match=r"'block/BatchNorm_0'.*use_running_average"):
+        trainer.step(X)
+
+
 def test_frozen_batch_norm_adapts_on_request_and_a_plan_runs_it_as_given(variables):
     state, head = variables["batch_stats"], "params/head"
     want = train_loss(variables, X, state)

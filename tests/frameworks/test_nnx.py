@@ -206,7 +206,7 @@ def test_a_scanned_stack_trains_in_part():
 
 
 def test_batch_norm_in_a_stack():
-    with pytest.raises(planner.PlanError, match="some layers of a stack.*adapt_statistics"):
+    with pytest.raises(planner.PlanError, match=r"some layers of a stack.*adapt_statistics"):
         trainer_of(Stack(has_norm=True), trainable={"stack": np.s_[3:]}).step(X)
     trainer = trainer_of(Stack(has_norm=True), trainable="*/kernel")
     trainer.step(X)
@@ -257,6 +257,8 @@ def test_frozen_batch_norm_keeps_its_statistics_until_it_thaws():
     assert "Frozen batch norm ('norm') runs in inference mode" in str(trainer.plan)
     assert trainer.plan.report.skipped == ["stem", "norm", "drop"]
     assert trainer.params.norm.use_running_average is False
+    assert set(trainer.plan.check(trainer.params, X)) == {"head/bias", "head/kernel"}
+    assert_same(trainer.plan(trainer.params, X), own_grads(twin, head))
     trainer.set_trainable(["norm/bias", "head"])
     trainer.step(X)
     assert trainer.params.norm.mean[...].all() and "batch norm" not in str(trainer.plan)
@@ -335,6 +337,8 @@ def test_fit_caches_through_frozen_batch_norm_and_a_checkpoint_resumes(tmp_path)
     trainer = fitted(True)
     assert "prefix up to 'norm'" in str(trainer.plan)
     assert_same(nnx.state(trainer.params), nnx.state(fitted(False).params))
+    with pytest.raises(planner.PlanError, match=r"Trainer.fit"):
+        planner.stage(loss_fn, Net(), X)
     trainer.save(tmp_path)
     resumed = trainer_of(Net())
     resumed.restore(tmp_path)
