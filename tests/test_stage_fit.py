@@ -88,6 +88,30 @@ def test_data_that_is_written_to_is_computed_again():
     assert "Cached" in same_training(script).plan.cache
 
 
+def test_state_that_the_loss_leaves_alone_is_cached_through_and_never_stale():
+    def loss(params, x, state):
+        features = jnp.tanh((x * state) @ params["first"] @ params["first"])
+        return jnp.mean((features @ params["head"]) ** 2), state
+
+    def doubling(params, x, state):
+        return loss(params, x, state)[0], 2 * state
+
+    x = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
+    params = {"first": jnp.eye(16), "head": jnp.ones((16, 1))}
+    losses = []
+    for cache in False, True:
+        trainer = planner.Trainer(
+            loss, params, optax.sgd(0.01), trainable="head", state=jnp.ones(16)
+        )
+        trainer.fit((x,), batch_size=4, epochs=2, cache=cache)
+        trainer.set_trainable("head", loss_fn=doubling)
+        trainer.step(x)
+        trainer.set_trainable("head", loss_fn=loss)
+        losses.append(trainer.fit((x,), batch_size=4, epochs=2, cache=cache)["loss"])
+    assert "Cached" in trainer.plan.cache
+    np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
 def test_training_the_prefix_drops_the_cache():
     def script(trainer, fit):
         fit(data())

@@ -105,27 +105,23 @@ class Staged:
         self.features: tuple[jax.ShapeDtypeStruct, ...] = ()
         self.unstaged_sizes: set[int] = set()  # of batches for which `rest` ran the whole loss
         self.reason = self._find_cut(dict(keywords))
-        steady = self.steady(keywords.get("state")) if self.features else []
-        self._target = target_for(jax.tree.leaves((params, args, steady)))
+        self.steady: list[Any] = []  # the leaves of the state that the prefix may read
+        self.read_state(keywords.get("state"))
+        self._target = target_for(jax.tree.leaves((params, args, self.steady)))
 
     @property
     def bytes_per_example(self) -> int:
         return sum(math.prod(each.shape) * each.dtype.itemsize for each in self.features)
+
+    def read_state(self, state: Any) -> None:
+        if self.features:
+            self.steady = list(compress(jax.tree.leaves(state), self._is_steady(self._model)))
 
     def prefix(self, params: Any, *args: Any) -> tuple[NDArray[Any], ...]:
         """The features of any number of examples, which lie along the first axis of each array.
 
         They hold for as long as these examples and the frozen parameters stay as they are.
         """
-        return self.prefix_with_state(params, None, args)
-
-    def steady(self, state: Any) -> list[Any]:
-        """The leaves of `state` that the prefix may read."""
-        return list(compress(jax.tree.leaves(state), self._is_steady(self._model)))
-
-    def prefix_with_state(
-        self, params: Any, state: Any, args: tuple[Any, ...]
-    ) -> tuple[NDArray[Any], ...]:
         count, leaves = _example_count(args), jax.tree.leaves((params, args))
         if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
             raise PlanError(
@@ -138,7 +134,7 @@ class Staged:
             # Copies of the last example fill a short batch, so that one program serves.
             rows = np.minimum(np.arange(start, start + self.batch_size), count - 1)
             batch = jax.tree.map(lambda array, rows=rows: array[rows], args)
-            (_, results), _ = self._prefix_plan(params, *batch, *self.steady(state))
+            (_, results), _ = self._prefix_plan(params, *batch, *self.steady)
             for array, result in zip(features, results, strict=True):
                 array[start : start + self.batch_size] = to_host(result)[: count - start]
         return features
@@ -255,7 +251,9 @@ class Staged:
         params, (keywords, *args) = self._model.call_tree.unflatten(graph.inputs)
         # Dead code stays if it has effects, and those belong to the rest.
         ops = tuple(op for op in graph.ops if not op.has_effects)
-        steady = self.steady(keywords.get("state"))
+        steady = list(
+            compress(jax.tree.leaves(keywords.get("state")), self._is_steady(self._model))
+        )
         inputs = tuple(jax.tree.leaves((params, args, steady)))
         shapes = (self._params, *self._args, *_shapes([value.aval for value in steady]))
         graph = remove_dead_code(Graph(inputs, ops, tuple(self._stored)))

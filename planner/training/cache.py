@@ -80,11 +80,12 @@ class Cache:
         staged = halves.staged
         if not staged.features:
             return self.drop(staged.reason)
+        staged.read_state(state)
         nbytes = source.count * staged.bytes_per_example
         if not is_repeated and nbytes > _NEGLIGIBLE_BYTES:
             return self.drop("one epoch reads each example only once")
         digest, on_disk = (
-            _digest(source, staged.steady(state)),
+            _digest(source, staged.steady),
             limit is not None and nbytes > limit,
         )
         held = self._held
@@ -99,9 +100,7 @@ class Cache:
         self._held = _Held(halves, digest, store, source.count, limit)
         return None
 
-    def fill(
-        self, source: Examples | Batches, params: Any, state: Any, progress: bool | None
-    ) -> None:
+    def fill(self, source: Examples | Batches, params: Any, progress: bool | None) -> None:
         """Examples are grouped in their given order, so that no seed or restart changes a bit."""
         held = self._held
         if held is None or not isinstance(source, Examples) or held.store.filled == held.count:
@@ -110,7 +109,7 @@ class Cache:
         with progress_bar(held.count, store.filled, progress, "caching", "example") as bar:
             for start in range(store.filled, held.count, staged.batch_size):
                 batch = source.take(slice(start, start + staged.batch_size))
-                features = staged.prefix_with_state(params, state, batch)
+                features = staged.prefix(params, *batch)
                 try:
                     store.append(features)
                 except OSError as error:

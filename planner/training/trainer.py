@@ -303,7 +303,7 @@ class Trainer:
             return self._objective.halves(self._selection, params, now.state, now.key, batch)
 
         self._cache.prepare(source, halves_for, now.state, epochs, limit)
-        self._cache.fill(source, params, now.state, progress)
+        self._cache.fill(source, params, progress)
 
     def _placed(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], Call | None]:
         """The arguments as the programs take them, and where changes go if any is a model."""
