@@ -270,6 +270,21 @@ def test_one_examples_nan_stays_out_of_the_others_in_its_slot(repair):
     np.testing.assert_allclose(errors, loss(params, x, poison, RIGHT)[1], rtol=32 * 2**-23)
 
 
+def test_a_nan_between_two_examples_rows_does_not_reach_either():
+    def loss(params, tokens, times, mask):
+        x = params["words"][tokens]
+        scores = jnp.einsum("bqd,bkd->bqk", x @ params["blocks"][0]["query"], x) / 8
+        nearness = jnp.sqrt(1 - jnp.square(times[:, :, None] - times[:, None]))
+        mixed = (jax.nn.softmax(jnp.where(mask[:, None], scores, -1e9)) * nearness) @ x
+        return jnp.square(masked_mean(jnp.where(mixed > 0, mixed, 0), mask) @ params["head"]).mean()
+
+    params, times = make_params(), np.zeros((BATCH, LENGTH), np.float32)
+    times[:, 1] = 0.75 * (-1) ** np.arange(BATCH)
+    plan = planner.compile(loss, params, TOKENS, times, RIGHT, trainable="head")
+    assert runs(plan, params, TOKENS, times, RIGHT) == [4, BATCH]
+    assert_exact(plan, loss, params, TOKENS, times, RIGHT)
+
+
 def test_integers_that_look_like_masked_scores_are_left_alone():
     def loss(params, tokens, mask):
         hidden = encode(params, tokens, mask[:, None], HIDE["select -1e9"])

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from ir.builder import Builder
-from ir.graph import Value
+from ir.graph import Graph, Phase, Value
 from planner.passes.compact import slots
 
 _UNDERFLOW = 800.0  # `exp` of anything lower than minus this is 0, in float64 too
@@ -33,17 +33,29 @@ class Checks:
         key = fill + _UNDERFLOW, flags, batch_axis, axes, bound.shape, bound.dtype
         self._bounds.setdefault(key, []).append(bound)
 
-    def uncontaminated(self, product: Value, row_axis: int | None) -> None:
-        """That no example's NaN was multiplied by another's zero. It would be in every row."""
-        if product.is_inexact:
-            row = product if row_axis is None else self._builder.slice(product, row_axis, 0, 1)
-            self.add(self._builder.call(total, row))
+    def uncontaminated(self, summed: Value) -> None:
+        """That a zero for an unused row, or for another example's, met no NaN in this sum."""
+        if summed.is_inexact:
+            self.add(self._builder.call(total, summed))
 
     def verdict(self) -> Value:
         for (least, flags, batch_axis, axes, *_), bounds in self._bounds.items():
             where = {"least": least, "batch_axis": batch_axis, "axes": axes}
             self.add(self._builder.call(_nan_unless_above, flags, *bounds, **where))
         return functools.reduce(functools.partial(self._builder.call, lax.add), self._sums)
+
+
+def phases_that_hide_nans(graph: Graph) -> set[Phase]:
+    """A NaN cotangent shows in the results, unless a custom rule compares or rounds it away."""
+    backward = [op for op in graph.walk() if op.origin.phase is Phase.BACKWARD]
+    cotangents = {value for op in backward for value in op.outputs if value.is_inexact}
+    is_hidden = any(
+        not value.is_inexact
+        for op in backward
+        if not cotangents.isdisjoint(op.inputs)
+        for value in op.outputs
+    )
+    return {Phase.FORWARD, Phase.BACKWARD} if is_hidden else {Phase.FORWARD}
 
 
 def total(array: Any) -> Any:

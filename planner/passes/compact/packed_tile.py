@@ -30,6 +30,7 @@ class Proof(NamedTuple):
     positions: Positions
     zeros: Zeros
     softmaxes: Sequence[Softmax]
+    checked_phases: set[Phase]
 
 
 class PackedTile:
@@ -171,8 +172,8 @@ class PackedTile:
         elif self._is_row_maximum(op):
             # A shift may hide a maximum that is too low, as `logsumexp` puts 0 in place of -inf.
             self._check_bound(op.outputs[0], op.inputs[0])
-        elif op.origin.phase is not Phase.RECOMPUTE and self._sums_pairs(op):
-            self.checks.uncontaminated(result, self._positions.layout(op.outputs[0])[0].axis)
+        elif op.origin.phase in self._proof.checked_phases and self._sums_pairs(op):
+            self.checks.uncontaminated(result)
 
     def _is_row_maximum(self, op: Op) -> bool:
         if op.name != "reduce_max" or op.inputs[0] not in self._fills:
@@ -225,9 +226,9 @@ class PackedTile:
             is_row = self._within(maps.is_real, place, value.shape[place.axis]) if place else is_row
         rows = maps.place, is_row, maps.is_taken
         result = self._builder.call(multiply, *inputs, *rows, product=product)
-        layout = self._positions.layout(op.outputs[0])
-        self._set(op.outputs[0], layout, result)
-        self.checks.uncontaminated(result, layout[0].axis if layout else None)
+        self._set(op.outputs[0], self._positions.layout(op.outputs[0]), result)
+        if op.origin.phase in self._proof.checked_phases:
+            self.checks.uncontaminated(result)
 
     def _set(self, value: Value, layout: Layout, array: Value) -> None:
         self._forms[value, layout] = self._hidden(value, array)

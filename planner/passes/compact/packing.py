@@ -11,7 +11,7 @@ from ir.builder import Builder
 from ir.graph import Value
 from ir.regions import write_while
 from planner.passes.compact import slots
-from planner.passes.compact.checks import total
+from planner.passes.compact.checks import phases_that_hide_nans, total
 from planner.passes.compact.isolated import Isolated
 from planner.passes.compact.live_rows import write_live_rows
 from planner.passes.compact.packed_tile import PackedTile, Proof
@@ -35,7 +35,9 @@ def prove(body: Isolated) -> Proof | None:
         return None
     zeros = Zeros(positions, softmaxes)
     is_weighted = not all(isinstance(each, Span) for each in zeros.assumed)
-    return Proof(positions, zeros, softmaxes) if is_masked or is_weighted else None
+    if not is_masked and not is_weighted:
+        return None
+    return Proof(positions, zeros, softmaxes, phases_that_hide_nans(body.graph))
 
 
 def _hides_rows(softmax: Softmax, positions: Positions) -> bool:
