@@ -73,3 +73,23 @@ def test_a_kernel_with_heads_is_read_backwards_as_a_matrix(spec, x, kernel):
 
     products = ops(checked_plan(loss, normal(0, *x), normal(1, *kernel)), "dot_general")
     assert any(len(op.inputs[1].shape) == 2 for op in products)
+
+
+def test_a_fill_that_vmap_spreads_is_spread_from_its_scalar():
+    def loss(w, mask):
+        return jnp.sum(jax.vmap(jax.vmap(lambda w, m: jnp.where(m, w, 2.0) ** 2))(w, mask))
+
+    plan = checked_plan(loss, normal(0, 2, 3, 4), normal(1, 2, 3, 4) > 0)
+    assert all(not op.inputs[0].shape for op in ops(plan, "broadcast_in_dim"))
+
+
+def test_a_scan_takes_its_mask_and_fill_unspread():
+    def loss(stack, x, mask):
+        def layer(x, w):
+            return jax.nn.softmax(jnp.where(mask, x @ w, -1e30)), None
+
+        return jnp.sum(jax.lax.scan(layer, x, stack)[0] ** 2)
+
+    plan = checked_plan(loss, normal(0, 3, 4, 4), normal(1, 5, 4), np.arange(4) < 3)
+    consts = [v for scan in ops(plan, "scan") for v in scan.inputs[: scan.params["consts"]]]
+    assert consts and (5, 4) not in {value.shape for value in consts}

@@ -16,7 +16,7 @@ from ir import primitives
 from ir.builder import Builder, rewrite
 from ir.constants import known_array, uniform_value
 from ir.dead_code import remove_dead_code
-from ir.graph import Graph, Op, Shape, Value
+from ir.graph import Const, Graph, Op, Shape, Value
 from ir.jaxpr import from_function
 from planner.passes.one_hot import sum_as_pick
 
@@ -163,17 +163,34 @@ def _iota(builder: Builder, op: Op) -> _Results:
     return [builder.call(_count_along, dtype=value.dtype, shape=value.shape, axis=axis)]
 
 
-def _positions(*, shape: Shape) -> tuple[Any, Any]:
-    """Each element's position in row-major order, as a high and a low word."""
+def _broadcast(builder: Builder, op: Op) -> _Results:
+    """`vmap` adds axes one by one, which would make a uniform fill look like a table."""
+    inner = builder.producer.get(op.inputs[0])
+    if inner is None or inner.name != "broadcast_in_dim":
+        return None
+    axes = [op.params["broadcast_dimensions"][k] for k in inner.params["broadcast_dimensions"]]
+    direct = replace(op, params={**op.params, "broadcast_dimensions": tuple(axes)})
+    return builder.copy(direct, inner.inputs, op.origin)
+
+
+def _positions(*, shape: Shape, key_axes: int) -> tuple[Any, Any]:
+    """Each element's row-major position among those of its key, as a high and a low word."""
     low = jnp.zeros(shape, np.uint32)
-    for axis, size in enumerate(shape):
+    for axis, size in list(enumerate(shape))[key_axes:]:
         steps = lax.iota(np.uint32, size) * np.uint32(math.prod(shape[axis + 1 :]))
         low += lax.broadcast_in_dim(steps, shape, (axis,))
     return jnp.zeros(shape, np.uint32), low
 
 
-def _counter(builder: Builder, op: Op) -> _Results:
-    return builder.call_many(_positions, shape=op.outputs[0].shape)
+def _hash_of_positions(builder: Builder, op: Op) -> _Results:
+    """The positions get every axis of the result, so that each piece counts its own."""
+    counter = builder.producer[op.inputs[2]]
+    while counter.name != "iota_2x32_shape":
+        counter = builder.producer[counter.inputs[0]]
+    shape = op.outputs[0].shape
+    key_axes = len(shape) - len(counter.outputs[0].shape)
+    positions = builder.call_many(_positions, shape=shape, key_axes=key_axes)
+    return builder.copy(op, [*op.inputs[:2], *positions], op.origin)
 
 
 def _random_bits(builder: Builder, op: Op) -> _Results:
@@ -197,14 +214,43 @@ def _random_bits(builder: Builder, op: Op) -> _Results:
     opened = from_function(draw, [key.aval])
     if not any(inner.name == "iota_2x32_shape" for inner in opened.ops):
         return None  # `jax_threefry_partitionable` is off
-    return builder.inline(_apply(opened, {"iota_2x32_shape": _counter}), [key], op.origin)
+    return builder.inline(_apply(opened, {"threefry2x32": _hash_of_positions}), [key], op.origin)
 
 
 def _scan(builder: Builder, op: Op) -> _Results:
     if not op.regions:
         return None
-    op = _with_counts_outside(builder, _indexing_whole_stacks(builder, op))
+    op = _with_broadcasts_inside(builder, _indexing_whole_stacks(builder, op))
+    op = _with_counts_outside(builder, op)
     return builder.copy(op, op.inputs, op.origin)
+
+
+def _with_broadcasts_inside(builder: Builder, op: Op) -> Op:
+    """JAX moves a mask and its fill out of a scan at full size, where the body cannot see them."""
+    (body,), count = op.regions, op.params["consts"]
+    inner = Builder()
+    consts: dict[Value, Value] = {}
+
+    def inside(value: Value) -> Value:
+        if isinstance(value, Const) and not value.shape:
+            return value
+        maker = builder.producer.get(value)
+        is_scalar_cast = maker and maker.name == "convert_element_type" and not value.shape
+        if maker and (maker.name == "broadcast_in_dim" or is_scalar_cast):
+            return inner.copy(maker, [inside(maker.inputs[0])], op.origin)[0]
+        return consts.setdefault(value, Value(value.aval))
+
+    inner.replace(body.inputs[:count], list(map(inside, op.inputs[:count])))
+    if not inner.ops:
+        return op
+    for each in body.ops:
+        inner.keep(each)
+    return replace(
+        op,
+        inputs=(*consts, *op.inputs[count:]),
+        params={**op.params, "consts": len(consts)},
+        regions=(inner.finish((*consts.values(), *body.inputs[count:]), body.outputs),),
+    )
 
 
 def _with_counts_outside(builder: Builder, op: Op) -> Op:
@@ -264,6 +310,7 @@ _INDEXING_RULES: _Rules = {
 _JOINT_RULES: _Rules = {
     **dict.fromkeys(primitives.IDENTITIES, lambda _, op: op.inputs),
     **_INDEXING_RULES,
+    "broadcast_in_dim": _broadcast,
     "device_put": _device_put,
     "iota": _iota,
     "random_bits": _random_bits,
