@@ -60,7 +60,7 @@ class MaskedBlocks:
         examples = op.outputs[0].shape[0] if masking.row_axis else 1
         shared_edges = self._shared_rows(op.inputs[masking.scores], masking.row_axis)
         is_short = not masking.softmax_shift and len(visible) < target.long_sequence
-        if examples > 1 and (is_short or (self._packs_rows and not shared_edges)):
+        if (examples > 1 and is_short) or (self._packs_rows and not shared_edges):
             return []  # Blocks would hide the padding from `compact`, which saves more.
         choices = []
         for count in range(1, _MOST_ROW_BLOCKS + bool(masking.softmax_shift)):
