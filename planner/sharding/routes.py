@@ -120,7 +120,7 @@ class _WholeMesh:
         weights = dict(zip(model.graph.inputs, specs, strict=True))
         for k, (value, index) in enumerate(trained.items(), len(model.graph.outputs)):
             if self._is_known and (index is None or not any(weights[value])):
-                after[k] = weights[value]
+                after[k] = weights[value] if index is None else ()
         types = tuple(spec_of(value.aval.sharding) for value in typed.outputs)
         self._launch = Launch(placement.mesh, (None,) * len(graph.inputs), tuple(after), types)
 

@@ -56,12 +56,11 @@ def _linear_groups(op: Op) -> Sequence[Sequence[int]]:
 
 def _partial_ops(graph: Graph, axes: Axes, variation: Variation) -> dict[Op, Sequence[int]]:
     """The ops whose results may stay partial sums, each with the operands that then are."""
-    ops: dict[Op, Sequence[int]] = {}
-    partial: set[Value] = set()
     summed_early: set[Op] = set()
     consumers = graph.consumers()
-    for _ in range(2):  # The first sweep finds what is read whole, and the second avoids it.
-        ops, partial = {}, set()
+    while True:  # A sweep finds what is read whole, and the next one avoids it.
+        ops: dict[Op, Sequence[int]] = {}
+        partial: set[Value] = set()
         for op in graph.ops:
             given = {k for k, value in enumerate(op.inputs) if value in partial}
             group: Sequence[int] | None = None
@@ -77,7 +76,8 @@ def _partial_ops(graph: Graph, axes: Axes, variation: Variation) -> dict[Op, Seq
             readers = (reader for value in op.outputs for reader in consumers.get(value, ()))
             if any(reader not in ops or reader in summed_early for reader in readers):
                 summed_early.add(op)
-    return ops
+        if summed_early.isdisjoint(ops):
+            return ops
 
 
 def _delay(graph: Graph, axes: Axes, variation: Variation) -> Graph:

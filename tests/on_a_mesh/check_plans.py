@@ -42,7 +42,8 @@ def lm_reference(size=32):
 def data_parallel(loss, params, *args, trainable=None, mesh=None, **options):
     """The plan on four devices and its gradients, which are held against one device's."""
     paths = list(trainable or by_path(params))
-    expected = reference(loss, params, *args, paths=paths, has_aux=options.get("has_aux", False))
+    alone, has_aux = jax.device_get(params), options.get("has_aux", False)
+    expected = reference(loss, alone, *args, paths=paths, has_aux=has_aux)
     mesh = mesh or make_mesh()
     args = [put(x, mesh, "data") if np.ndim(x) else x for x in args]
     with small_machine(), context(mesh):
@@ -103,6 +104,7 @@ def decayed_and_tied(params, x):
 )
 def test_only_trained_elements_are_reduced(kind, loss, trainable):
     params, mesh = {"stack": normal(0, 4, 8, 8), "a": normal(1, 8, 2)}, make_mesh(kind)
+    params["stack"] = put(params["stack"], mesh, None, None, None)
     plan, grads = data_parallel(loss, params, batch(16, 8), trainable=trainable, mesh=mesh)
     assert (reduced(plan.compiled), gathered(plan.compiled)) == (size_of(grads) + 1, 0)
 
@@ -122,6 +124,14 @@ def test_explicit_axes_lose_no_pass_and_keep_their_types():
     ]
     assert plans[1].report.flops == plans[0].report.flops
     assert plans[1].compiled.out_info[0][1].sharding.spec[0] == "data"
+
+
+def test_weights_on_no_mesh_go_with_a_batch_on_explicit_axes():
+    params, x = mlp_params(), batch(8)
+    split = put(x, make_mesh(EXPLICIT), "data")
+    for prune in (True, False):
+        step = planner.value_and_grad(mlp_loss, prune=prune)
+        assert_trees_close(step(params, split), jax.value_and_grad(mlp_loss)(params, x))
 
 
 def batch_norm(params, x):
@@ -226,6 +236,20 @@ def test_a_scan_inside_a_shard_map_reduces_only_the_trained_part():
     compiled = jax.jit(mapped).lower(params, x).compile()
     assert_matches(compiled(params, x), reference(stack_loss, params, x, paths=["stack"]))
     assert reduced(compiled) == 8 * 8 + 1
+
+
+def test_a_sum_of_a_sum_inside_a_shard_map_is_whole_where_it_is_read():
+    def loss(params, x):
+        h = jnp.tanh(x @ params["low"]["w"])
+        mean = lax.pmean(h.mean(0), "data")
+        variance = lax.pmean(jnp.square(h).mean(0) - mean * mean, "data")
+        return lax.pmean(mlp_loss(params, h * variance), "data")
+
+    def run(gradient):
+        mapped = jax.shard_map(gradient, mesh=make_mesh(), in_specs=(P(), P("data")), out_specs=P())
+        return jax.jit(mapped)(mlp_params(), batch(16))
+
+    assert_trees_close(run(planner.grad(loss)), run(jax.grad(loss)))
 
 
 def test_a_memory_budget_is_for_each_device():
