@@ -11,9 +11,10 @@ from planner.pipeline import Program, make_program
 from planner.plan import Plan
 from planner.report.table import format_bytes
 
-# From speed alone to memory above all: `memory_exponent` and a factor on the target's
-# `bytes_worth_a_second`, or the default.
-_PRESSURES = ((0.0, 10), None, (0.2, 1), (0.3, 3 / 8), (0.5, 1 / 8), (1.0, 1 / 40), (8.0, 1 / 4000))
+# From speed alone to memory above all: `memory_exponent`, and a factor on the target's
+# `bytes_worth_a_second`.
+_SPEED, _GENTLE = (0.0, 10), ((0.03, 1), (0.08, 1))
+_HARSH = ((0.2, 1), (0.3, 3 / 8), (0.5, 1 / 8), (1.0, 1 / 40), (8.0, 1 / 4000))
 # The estimate has been seen at up to this many times XLA's count.
 _LARGEST_OVERESTIMATE = 1.3
 
@@ -22,11 +23,13 @@ def fit_budget(budget: int, default: Program, to_plan: Callable[[Program], Plan]
     target = default.target
     # The candidates do not depend on the budget, so the smallest one named below can be met.
     tight = replace(target, free_bytes=0, has_budget=True)
+    # None is the default plan, which on a GPU is for speed alone.
+    pressures = (_SPEED, None, *_HARSH) if target.trades_time else (None, *_GENTLE, *_HARSH)
 
     @functools.cache
     def rung(step: int) -> tuple[Program, cost.Estimate]:
         program = default
-        if pressure := _PRESSURES[step]:
+        if pressure := pressures[step]:
             worth = pressure[1] * target.bytes_worth_a_second
             pressed = replace(tight, memory_exponent=pressure[0], bytes_worth_a_second=worth)
             # Where memory is no object, a small step should not recompute to save some.
@@ -37,7 +40,7 @@ def fit_budget(budget: int, default: Program, to_plan: Callable[[Program], Plan]
         return program, cost.Estimate(seconds, peak_bytes // devices)
 
     # Planning and compiling both take time, so rungs that will hardly fit are tried last.
-    steps = range(len(_PRESSURES))
+    steps = range(len(pressures))
     first_likely = bisect.bisect_left(
         steps, True, key=lambda step: rung(step)[1].peak_bytes <= _LARGEST_OVERESTIMATE * budget
     )
