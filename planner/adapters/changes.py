@@ -38,7 +38,7 @@ def run_on_models(
             for k, pair in enumerate(zip(before[i], read(), strict=True))
         }
     for (i, k), (old, new) in pairs.items():
-        if (adapter := adapters[i]) and jnp.shape(new) != jnp.shape(old):
+        if new is not old and (adapter := adapters[i]) and jnp.shape(new) != jnp.shape(old):
             raise PlanError(
                 f"The loss changes the shape of {adapter.paths[k]!r} from {jnp.shape(old)} to "
                 f"{jnp.shape(new)}. Start it at the shape that it keeps."

@@ -69,8 +69,8 @@ class Trainer:
     ) -> None:
         self._keywords = _keywords(state, key)
         self._binding = binding = Binding(params, trainable, state, adapt_statistics)
-        self._is_live, self._adapter_seen = binding.adapter.is_live, binding.adapter
-        params, state = binding.start()
+        self._is_live = binding.adapter.is_live
+        params, state = binding.start()  # The state now holds the model's own, too.
         self._paths = param_paths(params)
         leaves, self._structure = jax.tree.flatten(on_device(params, "params"))
         self._base = Base(binding.stored_names, jax.tree.leaves(params), leaves)
@@ -93,7 +93,8 @@ class Trainer:
         self._graph: LayerGraph | None = None
         # The graph's revision, and its frozen flags if they are what selects.
         self._graph_seen: tuple[int, dict[str, bool] | None] = 0, None
-        self._asked: tuple[Any, Parts] = None, ()  # of a live model: a selection, and its result
+        # The latest selection, what it chose, and the form that the model then had.
+        self._asked: tuple[Any, Parts, Any] = None, (), None
         self.set_trainable(trainable)
         self._optimizer.rule(self._selection)  # An optimizer that cannot run is refused now.
 
@@ -220,7 +221,7 @@ class Trainer:
             self._select(parts, self._settle())
             self._objective, self._graph = objective, graph
             self._graph_seen = graph.revision if graph else 0, flags
-            self._asked = (selection, parts) if self._is_live else (None, ())
+            self._asked = selection, parts, self._binding.adapter
 
     def set_hyperparams(self, **values: float) -> None:
         """Changes numbers that `optax.inject_hyperparams` holds, without compiling again."""
@@ -366,7 +367,7 @@ class Trainer:
     @contextlib.contextmanager
     def _writing_back_once(self, is_alone: bool) -> Iterator[None]:
         """While none of the user's code runs between steps, a live model can wait for the last."""
-        self._follow_model()
+        self._follow()
         was_live, self._is_live = self._is_live, self._is_live and not is_alone
         try:
             yield
@@ -375,23 +376,21 @@ class Trainer:
             self._write_back()
 
     def _follow_model(self) -> None:
-        """Takes up what has happened to a live model since the last call."""
-        if not self._is_live:
-            return
-        if now := self._binding.reread(self._settle):
+        """Takes up the arrays that have been assigned to a live model since the last call."""
+        if self._is_live and (now := self._binding.reread(self._settle)):
             self._current = now
             self._lent.update(map(id, now.leaves))
             self._base.forget_fingerprints()
             self._cache.invalidate()
-        if self._binding.adapter is not self._adapter_seen:
-            selection, before = self._asked
-            parts = self._binding.parts(selection, self._peek())
-            self._select(self._selection if parts == before else parts, self._settle())
-            self._asked, self._adapter_seen = (selection, parts), self._binding.adapter
 
     def _follow(self) -> None:
-        """Takes up what has happened to a live model or a `LayerGraph` since the last call."""
+        """Takes up what has happened to a live model or a `LayerGraph`, their flags too."""
         self._follow_model()
+        selection, before, form = self._asked
+        if self._binding.adapter is not form:
+            parts = self._binding.parts(selection, self._peek())
+            self._select(self._selection if parts == before else parts, self._settle())
+            self._asked = selection, parts, self._binding.adapter
         graph, (revision, flags) = self._graph, self._graph_seen
         if graph is None or graph.revision == revision:
             return

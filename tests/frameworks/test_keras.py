@@ -144,6 +144,11 @@ def test_a_trainer_keeps_the_model_up_to_date_and_follows_it():
     own_step(twin)
     both_step()
     assert trainer.params is model and not kept[-2].is_deleted()
+    model.trainable = False
+    with pytest.raises(planner.PlanError, match="Nothing is trainable"):
+        trainer.step(X, Y)
+    trainer.set_trainable("net/head")
+    trainer.step(X, Y)
     model.layers[0].enable_lora(2)
     with pytest.raises(planner.PlanError, match=r"lora_kernel_a.*new Trainer"):
         trainer.step(X, Y)
