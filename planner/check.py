@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ir.graph import Value
 from planner.errors import GradientMismatchError
 from planner.parts import Slice, part_of
 from planner.pipeline import Program
+from planner.sharding.hosts import to_host
 from planner.trees import merge
 
 
@@ -24,7 +26,9 @@ def check_against_jax(
         def loss(varied: list[Any]) -> Any:
             return model.function(*merge(leaves, mask, varied))[0]
 
-        return jax.value_and_grad(loss)(list(compress(leaves, mask)))
+        # Under explicit axes, the plan takes a weight that is on no mesh as whole on theirs.
+        varied = zip(compress(leaves, mask), program.selected, strict=True)
+        return jax.value_and_grad(loss)([_on_mesh_of(value, leaf) for leaf, value in varied])
 
     loss, gradients = reference(jax.tree.leaves((params, args)))
     gradients = list(map(part_of, gradients, program.selected.values()))
@@ -52,8 +56,13 @@ def check_against_jax(
     return errors
 
 
+def _on_mesh_of(value: Value, leaf: Any) -> Any:
+    is_explicit = value.aval.sharding.mesh.explicit_axes
+    return jax.sharding.reshard(leaf, value.aval.sharding) if is_explicit else leaf
+
+
 def _wide(array: Any) -> Any:
-    return np.asarray(array).astype(np.complex128 if jnp.iscomplexobj(array) else np.float64)
+    return to_host(array).astype(np.complex128 if jnp.iscomplexobj(array) else np.float64)
 
 
 def _largest(array: Any) -> float:
