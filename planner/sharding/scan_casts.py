@@ -5,14 +5,11 @@ of a stack too, and keep the scan from being tiled.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-from jax import lax
 
 from ir import compat, primitives
 from ir.builder import Builder, rewrite
 from ir.graph import Graph, Op, Value
-from planner.sharding.varying import NOWHERE, Varying
+from planner.sharding.varying import NOWHERE, Varying, vary
 
 
 def cast_outside_scans(graph: Graph) -> Graph:
@@ -73,9 +70,4 @@ def _retype(builder: Builder, op: Op) -> None:
 
 
 def _cast(builder: Builder, value: Value, axes: Varying) -> Value:
-    missing = tuple(sorted(axes - compat.varying_axes(value.aval)))
-    return builder.call(_vary, value, axes=missing) if missing else value
-
-
-def _vary(array: Any, *, axes: tuple[str, ...]) -> Any:
-    return lax.pcast(array, axes, to="varying")
+    return builder.call(vary, value, axes=tuple(sorted(axes)))

@@ -12,11 +12,19 @@ from ir.builder import Builder
 from ir.calls import Call
 from ir.graph import Const, Graph, Op, Value
 from planner.sharding.collectives import ALL_GATHER, AXIS_INDEX, PSUM
+from planner.sharding.placement import Axes
 
 Varying = frozenset[str]  # the mesh axes along which a value may differ
 NOWHERE: Varying = frozenset()
 
-_PVARY = Call("pvary", lambda array, axes: lax.pcast(array, axes, to="varying"))
+
+def vary(array: Any, *, axes: Axes) -> Any:
+    """`array`, typed as varying along these axes too."""
+    missing = tuple(name for name in axes if name not in compat.varying_axes(jax.typeof(array)))
+    return lax.pcast(array, missing, to="varying") if missing else array
+
+
+_PVARY = Call("pvary", vary)
 
 
 @dataclass(frozen=True)
@@ -92,10 +100,13 @@ def with_casts(graph: Graph, inputs: Sequence[Varying], outputs: Sequence[Varyin
     """`graph` with the casts that make it pass JAX's checks, and give results of these types."""
     variation, builder = Variation(graph, inputs), Builder()
 
+    # JAX runs this primitive only after its checks, so it gives the results no varying axes.
+    untyped = {value for op in graph.ops if op.name == "threefry2x32" for value in op.outputs}
+
     def cast(value: Value, wanted: Varying) -> Value:
         if not variation.of(value) <= wanted:
             raise TypesDoNotFitError
-        missing = tuple(sorted(wanted - variation.of(value)))
+        missing = tuple(sorted(wanted if value in untyped else wanted - variation.of(value)))
         return _PVARY.add(builder, [value], Value(value.aval), axes=missing) if missing else value
 
     for op in graph.ops:

@@ -79,7 +79,7 @@ def test_a_plan_stays_in_shards_once_its_weights_have_moved_to_the_mesh():
 
 
 def stack_loss(params, x):
-    block = jax.checkpoint(lambda h, w: (jnp.tanh(h @ w + w[0]), None))
+    block = jax.checkpoint(lambda h, w: (jnp.tanh(h @ (w + w.T)), None))
     return jnp.square(lax.scan(block, x, params["stack"])[0]).mean()
 
 
@@ -238,11 +238,13 @@ def test_a_scan_inside_a_shard_map_reduces_only_the_trained_part():
     assert reduced(compiled) == 8 * 8 + 1
 
 
-def test_a_sum_of_a_sum_inside_a_shard_map_is_whole_where_it_is_read():
+def test_sums_of_sums_and_dropout_inside_a_shard_map():
     def loss(params, x):
         h = jnp.tanh(x @ params["low"]["w"])
         mean = lax.pmean(h.mean(0), "data")
         variance = lax.pmean(jnp.square(h).mean(0) - mean * mean, "data")
+        key = jax.random.fold_in(jax.random.key(0), lax.axis_index("data"))
+        h *= jax.random.bernoulli(key, 0.7, h.shape)
         return lax.pmean(mlp_loss(params, h * variance), "data")
 
     def run(gradient):
