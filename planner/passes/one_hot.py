@@ -50,7 +50,9 @@ def _labels(one_hot: Value, producer: Mapping[Value, Op]) -> tuple[Value, int] |
 def _summed_picks(table: Any, labels: Any, *, axis: int, axes: tuple[int, ...]) -> Any:
     column = (*table.shape[:axis], 1, *table.shape[axis + 1 :])
     labels = jnp.broadcast_to(labels, column)
-    is_class = (labels >= 0) & (labels <= table.shape[axis] - 1)
-    safe = jnp.where(is_class, labels, 0).astype(np.int32)
-    picked = jnp.take_along_axis(table, safe, axis, mode="promise_in_bounds")
-    return lax.reduce_sum(lax.select(is_class, picked, lax.full_like(picked, 0)), axes)
+    indices = labels.astype(np.int32) if labels.dtype.itemsize < 4 else labels
+    # With a select in place of the fill, `compact` would take its test for the rows' weight.
+    picked = jnp.take_along_axis(
+        table, indices, axis, mode="fill", fill_value=0, wrap_negative_indices=False
+    )
+    return lax.reduce_sum(picked, axes)
