@@ -18,10 +18,15 @@ def _psum(array: Any, *, axes: Axes) -> Any:
     return lax.psum(array.astype(np.float32), axes).astype(array.dtype)
 
 
+def _all_gather(array: Any, *, axes: Axes, axis: int) -> Any:
+    """Under `vmap`, JAX gathers over only one name at a time."""
+    for name in reversed(axes):
+        array = lax.all_gather(array, name, axis=axis, tiled=True)
+    return array
+
+
 PSUM = Call("psum", _psum)
-ALL_GATHER = Call(
-    "all_gather", lambda x, axes, axis: lax.all_gather(x, axes, axis=axis, tiled=True)
-)
+ALL_GATHER = Call("all_gather", _all_gather)
 AXIS_INDEX = Call("axis_index", lambda axes: lax.axis_index(axes))
 COLLECTIVES = frozenset({PSUM, ALL_GATHER, AXIS_INDEX})
 

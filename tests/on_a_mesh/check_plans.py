@@ -154,6 +154,19 @@ def test_coupled_examples_see_the_whole_batch(loss):
     data_parallel(loss, mlp_params(), x, trainable=["low/w", "top/w"])
 
 
+def test_a_batch_split_over_two_axes_is_gathered_in_order():
+    def loss(params, x):
+        h = jnp.sin(jnp.tanh(x @ params["low"]["w"]) @ params["top"]["w"]).sum(1)
+        return (jnp.cumsum(h, 0) * jnp.roll(h, 1, 0)).mean()
+
+    params, x = mlp_params(), normal(3, 16, 32, 4) * 6
+    split = put(x, make_mesh(data=2, fsdp=2), ("data", "fsdp"))
+    with small_machine():
+        plan = planner.compile(loss, params, split, trainable="top/w")
+    assert plan.runner.program.launch.shards == 4 and gathered(plan.compiled)
+    assert_matches(plan(params, split), reference(loss, params, x, paths=["top/w"]))
+
+
 def test_shards_draw_their_own_share_of_the_same_random_bits():
     def loss(params, x, key):
         kept = jax.random.bernoulli(key, 0.5, x.shape)
