@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -161,7 +162,8 @@ def test_a_batch_split_over_two_axes_is_gathered_in_order():
 
     params, x = mlp_params(), normal(3, 16, 32, 4) * 6
     split = put(x, make_mesh(data=2, fsdp=2), ("data", "fsdp"))
-    with small_machine():
+    # At this size, the cost model would leave the gathers to XLA.
+    with small_machine(), mock.patch("planner.sharding.routes._WholeMesh._beats_xla"):
         plan = planner.compile(loss, params, split, trainable="top/w")
     assert plan.runner.program.launch.shards == 4 and gathered(plan.compiled)
     assert_matches(plan(params, split), reference(loss, params, x, paths=["top/w"]))
