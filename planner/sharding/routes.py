@@ -9,6 +9,7 @@ from ir import compat, primitives
 from ir.graph import Graph, Value
 from planner import cost
 from planner.parts import Index
+from planner.passes.lower.threefry import unroll_threefry
 from planner.sharding.collectives import ALL_GATHER, COLLECTIVES
 from planner.sharding.counts import with_counts_as_data
 from planner.sharding.erase import (
@@ -160,7 +161,11 @@ class _WholeMesh:
             gathered = () if is_alone else layout.gathered_weights()
             before = (layout.spec_in_shard(v) if v in gathered else None for v in whole.inputs)
             launch = replace(launch, split=split, before=tuple(before))
-        return Route(passes.finish(graph, one_device if is_alone else target), whole, launch)
+        if is_alone:
+            return Route(passes.finish(graph, one_device), whole, launch)
+        # JAX's loop over Threefry's rounds fails where `vmap` batches only one of the two words.
+        every_size = replace(target, smallest_pinned_bytes=0)
+        return Route(unroll_threefry(passes.finish(graph, target), every_size), whole, launch)
 
     def _partition(self, whole: Graph) -> Shard | None:
         layout, axes = self._layout, self._layout.input_axes()

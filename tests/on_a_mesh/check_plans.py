@@ -178,6 +178,16 @@ def test_shards_draw_their_own_share_of_the_same_random_bits():
     assert plan.runner.program.launch.shards == 4 and not gathered(plan.compiled)
 
 
+def test_dropout_beside_split_weights():
+    def loss(params, x):
+        return mlp_loss(params, x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape))
+
+    mesh, params = make_mesh(data=2, model=2), mlp_params()
+    params["mid"]["w"] = put(params["mid"]["w"], mesh, None, "model")
+    plan, _ = data_parallel(loss, params, normal(3, 16, 32, 4), mesh=mesh)
+    assert not plan.runner.program.launch.split.is_alone
+
+
 def test_a_callback_runs_once():
     calls = []
 
