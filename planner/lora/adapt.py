@@ -42,8 +42,10 @@ def add_lora(
     paths = param_paths(params)
     nodes, structure = jax.tree.flatten_with_path(params, is_leaf=is_adapted)
     by_path = {path_of(keys): node for keys, node in nodes}
+    # An Equinox module has functions among its leaves. No selection takes an integer.
+    arrays = jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else 0, params)
     chosen = {}
-    for path, choice in zip(paths, select(targets, params), strict=True):
+    for path, choice in zip(paths, select(targets, arrays), strict=True):
         if choice is False:
             continue
         if choice is not True:
@@ -131,7 +133,7 @@ def _adapted(
     inputs = [size for kind, size in axes if kind not in (STACK, OUTPUT)]
     outputs = [size for kind, size in axes if kind == OUTPUT]
     # Small updates would round away in 16 bits.
-    dtype = jnp.result_type(weight.dtype, jnp.float32)
+    dtype = jnp.promote_types(jax.dtypes.canonicalize_dtype(weight.dtype), jnp.float32)
     # A layer sums over its inputs, and an embedding picks one row.
     bound = 1.0 if VOCABULARY in (layout or "") else math.prod(inputs) ** -0.5
 

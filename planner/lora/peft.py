@@ -25,6 +25,7 @@ from planner.lora.weight import (
 from planner.trees import path_of
 
 _PREFIX = "base_model.model."
+_WEIGHT_OF_LAYER = re.compile("[/.](kernel|weight|w|embeddings?)(/value)?$")
 
 
 def export_lora(
@@ -129,7 +130,7 @@ def _output_layers(
 
 
 def _module_name(path: str, index: tuple[int, ...], names: Mapping[str, str] | None) -> str:
-    parent = re.sub("[/.][^/.]*$", "", path.removesuffix("/value"))
+    parent = _WEIGHT_OF_LAYER.sub("", path)
     template, fills = _lookup(path, parent, names) if names else (parent.replace("/", "."), [])
     fills += map(str, index)
     if template.count("*") != len(fills):

@@ -70,6 +70,12 @@ def test_merging_adds_the_scaled_product(layout, shape, product):
     assert_close(planner.merge_lora(params)["m"], expected)
 
 
+def test_numpy_weights_and_leaves_that_are_no_arrays():
+    params = planner.add_lora({"kernel": np.eye(4), "activation": jnp.tanh, "rate": 0.1}, "*")
+    assert params["kernel"].lora_a.dtype == jnp.float32
+    assert planner.merge_lora(params)["activation"] is jnp.tanh
+
+
 def test_a_bias_for_each_head_is_no_weight():
     params = {"query": {"kernel": normal(0, 8, 2, 4), "bias": jnp.zeros((2, 4))}}
     assert len(factors(planner.add_lora(params, "query", layout="ioo"))) == 2

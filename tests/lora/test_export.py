@@ -45,6 +45,12 @@ def test_the_factors_give_pytorchs_weight_change(tmp_path, added, given, shape, 
     assert_close(product * (config["lora_alpha"] / config["r"]), as_linear(change(params)))
 
 
+def test_a_matrix_with_a_name_of_its_own_is_a_module(tmp_path):
+    params = planner.add_lora({"attention": {"q": jnp.eye(4), "v": {"w": jnp.eye(4)}}}, "*")
+    tensors, _ = exported(params, tmp_path, layout="io")
+    assert {name.partition(".lora")[0] for name in tensors} == {"attention.q", "attention.v"}
+
+
 def test_a_stack_becomes_a_module_for_each_layer(tmp_path):
     params = {"blocks": {"q": {"kernel": jnp.zeros((3, 4, 5))}}}
     params = as_if_trained(planner.add_lora(params, "blocks", rank=2, layout="sio"))
