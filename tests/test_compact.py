@@ -370,6 +370,7 @@ def language_model(weigh, uses_mask):
         (lambda losses, labels: losses * (labels != -100), True),
         (lambda losses, labels: jnp.where(labels != -100, losses, 0), False),
         (lambda losses, labels: jnp.where(labels == -100, 0, losses), True),
+        (lambda losses, labels: jnp.where(labels < WORDS, losses, 0) * (labels != -100), True),
     ],
 )
 def test_ignored_labels_skip_the_head_and_the_rows_after_them(weigh, uses_mask):
@@ -381,6 +382,20 @@ def test_ignored_labels_skip_the_head_and_the_rows_after_them(weigh, uses_mask):
     for mask in MASKS.values():
         for labels in (answers, np.where(mask, TOKENS, -100), TOKENS, np.full_like(TOKENS, -100)):
             assert_exact(plan, loss, params, TOKENS, mask, labels)
+
+
+def test_two_gates_with_attention_between_them_stay_two():
+    def loss(params, tokens, mask, first, last):
+        hidden = params["words"][tokens] * first[..., None]
+        scores = jnp.einsum("bqd,bkd->bqk", hidden + 1, hidden @ params["blocks"][0]["key"]) / 8
+        weights = jax.nn.softmax(jnp.where(mask[:, None], scores, -1e9))
+        return (jnp.tanh(weights @ hidden @ params["head"]).sum(-1) * last).mean()
+
+    params, options = make_params(), {"trainable": ["words", "head"]}
+    first, last = np.ones_like(RIGHT), RIGHT
+    plan = planner.compile(loss, params, TOKENS, RIGHT, first, last, **options)
+    assert runs(plan, params, TOKENS, RIGHT, first, last) == [4]
+    assert_exact(plan, loss, params, TOKENS, MASKS["short"], MASKS["holes"], MASKS["left"])
 
 
 def test_a_batch_of_masks_under_vmap():

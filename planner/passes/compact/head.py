@@ -17,7 +17,7 @@ from ir.graph import Graph, Op, Value
 from ir.regions import write_while
 from planner import cost
 from planner.passes.compact.isolated import Isolated
-from planner.passes.compact.live_rows import any_by, in_order
+from planner.passes.compact.live_rows import any_by, write_gates
 from planner.passes.compact.positions import Layout, Place, Track
 from planner.passes.compact.sources import Source, Sources
 from planner.passes.compact.zeros import ReadsDeadRowsError, Weight, Zeros
@@ -67,9 +67,9 @@ def _compact_head(graph: Graph, sources: Sources, target: Target) -> Graph:
                 result = compact_heads(looped, list(map(sources.of, graph.inputs)), target)
                 if result.ops != looped.ops:
                     return result
-        elif assumed := _assumed(isolated := Isolated(body, sources)):
+        elif zeros := _proved(isolated := Isolated(body, sources)):
             for blocks in tile_sizes(loop.cut.extent):
-                driver = functools.partial(_drive, body, isolated, assumed, blocks)
+                driver = functools.partial(_drive, body, isolated, zeros, blocks)
                 result = drive_loops(graph, {loop: driver})
                 if cost.estimate(result, target).seconds <= most_seconds:
                     return result
@@ -121,27 +121,30 @@ def _places(axes: Sequence[int | None]) -> tuple[Place | None, ...]:
     return tuple(None if axis is None or axis == SUM else Place(axis, 0) for axis in axes)
 
 
-def _assumed(body: Isolated) -> list[Weight]:
-    """The weights such that a block of rows where all are zero adds nothing."""
+def _proved(body: Isolated) -> Zeros | None:
+    """That a block of rows adds nothing unless it passes a gate."""
     try:
-        assumed = in_order(Zeros(_Blocks(body), ()).assumed, body)
+        zeros = Zeros(_Blocks(body), ())
     except ReadsDeadRowsError:
-        return []
-    return [each for each in assumed if isinstance(each, Weight)]
+        return None
+    return zeros if zeros.weights else None
 
 
 def _drive(
     body: Body,
     isolated: Isolated,
-    weights: Sequence[Weight],
+    zeros: Zeros,
     blocks: int,
     builder: Builder,
     results: Sequence[Value],
 ) -> Sequence[Value]:
     extent = body.loop.cut.extent
-    arrays = [isolated.early(builder, weight.value, {}) for weight in weights]
-    axes = tuple(weight.place.axis for weight in weights)
-    order, count = builder.call_many(_labelled_first, *arrays, axes=axes, extent=extent)
+
+    def nonzero(array: Value, weight: Weight) -> Value:
+        return builder.call(_nonzero_blocks, array, axis=weight.place.axis, extent=extent)
+
+    live = write_gates(builder, isolated, zeros, nonzero, builder.zeros([extent], bool))
+    order, count = builder.call_many(_labelled_first, live)
     origin = builder.origin
     if remainder := extent % blocks:  # It always runs, so it gets the first labelled rows.
         numbers = builder.slice(order, 0, 0, remainder)
@@ -156,12 +159,12 @@ def _drive(
     return write_while(builder, trip, [*results, *counters], extent // blocks)[:-2]
 
 
-def _labelled_first(*weights: Any, axes: Sequence[int], extent: int) -> tuple[Any, Any]:
-    flags = (
-        any_by(w.astype(bool), axis, extent, []) for w, axis in zip(weights, axes, strict=True)
-    )
-    is_live = functools.reduce(jnp.logical_or, flags)
-    return lax.sort_key_val(~is_live, lax.iota(np.int32, extent))[1], is_live.sum(dtype=np.int32)
+def _nonzero_blocks(weight: Any, *, axis: int, extent: int) -> Any:
+    return any_by(weight.astype(bool), axis, extent, [])
+
+
+def _labelled_first(live: Any) -> tuple[Any, Any]:
+    return lax.sort_key_val(~live, lax.iota(np.int32, len(live)))[1], live.sum(dtype=np.int32)
 
 
 def _first_tile(count: Any, *, start: int) -> tuple[Any, Any]:

@@ -1,8 +1,8 @@
 """Works out, ahead of a loop, which rows of each example its results depend on."""
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +13,10 @@ from ir.graph import Value
 from planner.passes.compact.isolated import Isolated
 from planner.passes.compact.positions import Positions
 from planner.passes.compact.softmaxes import Softmax
-from planner.passes.compact.zeros import Assumption, Picks, Span, Weight
+from planner.passes.compact.zeros import Gate, Picks, Span, Weight, Zeros
 from planner.passes.masks import AS_GOOD_AS_INFINITE
+
+_Item = TypeVar("_Item", Weight, Picks)
 
 
 class _Attention(NamedTuple):
@@ -27,32 +29,56 @@ class _Attention(NamedTuple):
     keys: tuple[int, int]
 
 
-def in_order(assumed: Iterable[Assumption], body: Isolated) -> list[Weight | Picks]:
-    """Those about a value, in the order of the graph, so that planning is deterministic."""
+def _in_order(items: Iterable[_Item], body: Isolated) -> list[_Item]:
+    """In the order of the graph, so that planning is deterministic."""
     order = {v: k for k, v in enumerate(v for op in body.graph.walk() for v in op.inputs)}
-    about_values = (each for each in assumed if not isinstance(each, Span))
-    return sorted(about_values, key=lambda each: (order.get(each.value, -1), each[1:]))
+    return sorted(items, key=lambda each: (order.get(each.value, -1), each[1:]))
+
+
+def write_gates(
+    builder: Builder,
+    body: Isolated,
+    zeros: Zeros,
+    nonzero: Callable[[Value, Weight], Value],
+    live: Value,
+) -> Value:
+    """Adds to `live` the rows that pass a gate. `nonzero` makes flags from a weight's array."""
+    known: dict[Value, Value] = {}
+    weights = _in_order(zeros.weights, body)
+    flags = [nonzero(body.early(builder, each.value, known), each) for each in weights]
+    gates = (each for each in zeros.assumed if isinstance(each, Gate))
+    for members in sorted({tuple(sorted(map(weights.index, gate.weights))) for gate in gates}):
+        live = builder.call(_with_all, live, *(flags[k] for k in members))
+    return live
+
+
+def _with_all(live: Any, *flags: Any) -> Any:
+    return live | functools.reduce(jnp.logical_and, flags)
 
 
 def write_live_rows(
     builder: Builder,
     positions: Positions,
-    assumed: Iterable[Assumption],
+    zeros: Zeros,
     softmaxes: Sequence[Softmax],
 ) -> Value:
     """A flag for each example and position."""
     body, first = positions.body, positions.first
     known: dict[Value, Value] = {}
     sizes = {"count": body.extent, "length": positions.length}
-    spans = sorted((s.start - first, s.stop - first) for s in assumed if isinstance(s, Span))
+    spans = sorted((s.start - first, s.stop - first) for s in zeros.assumed if isinstance(s, Span))
     live = builder.call(_in_spans, spans=tuple(spans), **sizes)
-    for each in in_order(assumed, body):
-        array = body.early(builder, each.value, known)
-        place = {"batch_axis": body.batch_axis.get(each.value), "start": each.place.offset - first}
-        if isinstance(each, Picks):
-            live = builder.call(_with_picked, live, array, size=each.size, **place)
-        else:
-            live = builder.call(_with_nonzero, live, array, axis=each.place.axis, **place)
+
+    def where(each: Weight | Picks) -> dict[str, Any]:
+        return {"batch_axis": body.batch_axis.get(each.value), "start": each.place.offset - first}
+
+    def nonzero(array: Value, weight: Weight) -> Value:
+        return builder.call(_nonzero, array, axis=weight.place.axis, **where(weight), **sizes)
+
+    live = write_gates(builder, body, zeros, nonzero, live)
+    for picks in _in_order((each for each in zeros.assumed if isinstance(each, Picks)), body):
+        indices = body.early(builder, picks.value, known)
+        live = builder.call(_with_picked, live, indices, size=picks.size, **where(picks))
     attentions: dict[Hashable, tuple[_Attention, list[Value]]] = {}
     for softmax in softmaxes:
         attention = _attention(softmax, positions)
@@ -114,9 +140,11 @@ def _with(live: Any, flags: Any, start: int, size: int) -> Any:
     return live | jnp.pad(flags, ((0, 0), (start, live.shape[1] - start - size)))
 
 
-def _with_nonzero(live: Any, weight: Any, *, batch_axis: int | None, axis: int, start: int) -> Any:
-    flags = any_by(weight.astype(bool), batch_axis, len(live), [axis])
-    return _with(live, flags, start, weight.shape[axis])
+def _nonzero(
+    weight: Any, *, batch_axis: int | None, axis: int, start: int, count: int, length: int
+) -> Any:
+    flags = any_by(weight.astype(bool), batch_axis, count, [axis])
+    return jnp.pad(flags, ((0, 0), (start, length - start - weight.shape[axis])))
 
 
 def _with_picked(live: Any, indices: Any, *, batch_axis: int | None, size: int, start: int) -> Any:

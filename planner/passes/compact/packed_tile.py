@@ -42,6 +42,7 @@ class PackedTile:
         self._slots, self._places = maps.place.shape[0], maps.examples.size
         self._fills = {softmax.scores: softmax.fill for softmax in proof.softmaxes}
         self._by_result = {softmax.result: softmax for softmax in proof.softmaxes}
+        self._weights = proof.zeros.weights
         self.checks = Checks(builder)
         self._checked: set[tuple[Value, float]] = set()
         self._at_risk: dict[tuple[int, int], Value] = {}
@@ -119,7 +120,7 @@ class PackedTile:
         else:
             rows = self._pack(self.read(value, ()), layout, batch, is_whole=False)
         # What is known to be zero at dead rows must be so at unused ones.
-        is_weight = Weight(value, layout[0]) in self._proof.zeros.assumed
+        is_weight = Weight(value, layout[0]) in self._weights
         for place in layout if is_weight or self._proof.zeros.facts.get(value) else ():
             rows = self._keep_where(rows, self._maps.is_real, batch[0], place.axis)
         return rows
@@ -276,7 +277,7 @@ class PackedTile:
         (thin,) = self._builder.keep(resized(op, [array], [shape]))
         layout = tuple(place for place in rows if shape[place.axis] > 1)
         packed = self._pack(thin, layout or rows[:1], batch, is_whole=False)
-        if layout and Weight(value, self._positions.wanted(op, 0)[0]) in self._proof.zeros.assumed:
+        if layout and Weight(value, self._positions.wanted(op, 0)[0]) in self._weights:
             return self._keep_where(packed, self._maps.is_real, batch[0], layout[0].axis)
         return packed
 

@@ -52,7 +52,7 @@ def drive_packed(
     """If a run's checks fail, the same loop runs again with every row live, which needs none."""
     extent, graph = body.loop.cut.extent, proof.positions.body.graph
     trips = extent // blocks
-    live = write_live_rows(builder, proof.positions, proof.zeros.assumed, proof.softmaxes)
+    live = write_live_rows(builder, proof.positions, proof.zeros, proof.softmaxes)
     live = builder.slice(live, 0, 0, trips * blocks)
 
     def attempt(outer: Builder, carries: list[Value]) -> Sequence[Value]:

@@ -17,10 +17,15 @@ from planner.passes.compact.softmaxes import Softmax
 
 
 class Weight(NamedTuple):
-    """Assumes that a row is live wherever this value is not zero."""
-
     value: Value
     place: Place
+
+
+class Gate(NamedTuple):
+    """Assumes that a row is live wherever none of these weights is zero."""
+
+    weights: frozenset[Weight]
+    is_local: bool = True  # a row's zero rests on the weights at that row alone
 
 
 class Span(NamedTuple):
@@ -38,7 +43,7 @@ class Picks(NamedTuple):
     size: int
 
 
-Assumption = Weight | Span | Picks
+Assumption = Gate | Span | Picks
 Assumptions = frozenset[Assumption]
 # Axes, or the numbers of an op's tracks. The empty one is two live rows of different examples.
 Pattern = frozenset[int]
@@ -82,6 +87,11 @@ class Zeros:
         for value in rows.body.graph.outputs:
             self._read(value, (), rows.body.producer.get(value))
 
+    @property
+    def weights(self) -> set[Weight]:
+        gates = (each for each in self.assumed if isinstance(each, Gate))
+        return {weight for gate in gates for weight in gate.weights}
+
     def _follow(self, graph: Graph) -> None:
         for op in graph.ops:
             wanted = [self._rows.wanted(op, k) for k in range(len(op.inputs))]
@@ -111,7 +121,8 @@ class Zeros:
                 self._require(facts.get(pattern), reader)
         is_weight = self._rows.body.sources.is_weight(value) and not held and len(wanted) == 1
         if is_weight and not self._is_features(reader):
-            return {frozenset([wanted[0].axis]): frozenset([Weight(value, wanted[0])])}
+            gate = Gate(frozenset([Weight(value, wanted[0])]))
+            return {frozenset([wanted[0].axis]): frozenset([gate])}
         return {}
 
     def _is_features(self, reader: Op | None) -> bool:
@@ -189,7 +200,8 @@ class Zeros:
             return None
         seeds = {operand for _, operand in self._rows.body.links[op].seeds}
         options = (_all_of(is_zero(k) for k in group if k not in seeds) for group in _groups(op))
-        return min((each for each in options if each is not None), key=_doubt, default=None)
+        found = [each for each in options if each is not None]
+        return _any_of(found if len(tracks) == 1 else list(map(_through_pairs, found)))
 
     def _follow_scan(self, op: Op, operands: Sequence[Facts]) -> None:
         (body,) = op.regions
@@ -230,10 +242,17 @@ def _all_of(parts: Iterable[Assumptions | None]) -> Assumptions | None:
     return total
 
 
-def _doubt(assumptions: Assumptions) -> tuple[int, int]:
-    """A weight that is never zero would keep every row live; a mask is the likelier to be zero."""
-    weights = [each.value for each in assumptions if isinstance(each, Weight)]
-    return sum(value.is_inexact for value in weights), sum(value.size for value in weights)
+def _through_pairs(assumptions: Assumptions) -> Assumptions:
+    return frozenset(a._replace(is_local=False) if isinstance(a, Gate) else a for a in assumptions)
+
+
+def _any_of(options: Sequence[Assumptions]) -> Assumptions | None:
+    """A product is zero where either factor is, so two gates on one row make one."""
+    alone = (assumption for each in options if len(each) == 1 for assumption in each)
+    gates = [each for each in alone if isinstance(each, Gate) and each.is_local]
+    if gates and len(gates) == len(options):
+        return frozenset([Gate(frozenset().union(*(gate.weights for gate in gates)))])
+    return min(options, key=len, default=None)
 
 
 def _groups(op: Op) -> Sequence[Sequence[int]]:
