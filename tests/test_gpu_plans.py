@@ -94,12 +94,33 @@ def test_the_last_block_computes_one_token():
     assert (256, 1, 3072) in shapes_made(plan, Phase.FORWARD, "dot_general")
 
 
+def test_no_product_hands_the_residual_stream_a_transposed_layout():
+    with switches(disable="lower"):
+        assert (256, 768, 197) in shapes_made(planned_for(GPU, small_vit), name="dot_general")
+    assert (256, 768, 197) not in shapes_made(planned_for(GPU, small_vit))
+
+
+def test_a_swapped_product_is_the_same_product():
+    def loss(params, x):
+        product = jax.lax.dot_general(params["stack"], x, (((1,), (3,)), ((0,), (0,))))
+        return jnp.sin(product.transpose(0, 2, 3, 1) + params["bias"]).sum()
+
+    params = {"stack": normal(0, 2, 3, 4), "bias": normal(1, 4)}
+    with machine(**vars(GPU)):
+        plan = checked_plan(loss, params, normal(2, 2, 5, 6, 3))
+    assert shapes_made(plan, Phase.FORWARD, "dot_general") == {(2, 5, 6, 4)}
+
+
 def test_a_loss_head_gets_tiles_that_fill_the_chip():
     plan = planned_for(GPU, llama)
     logits = [shape for shape in shapes_made(plan) if shape[-1:] == (VOCABULARY,)]
     assert max(map(np.prod, logits)) <= 2048 * VOCABULARY
     assert min(product_seconds(plan)) > 20 * GPU.kernel_seconds
     assert not ops(plan, "scatter-add")
+    looped = [
+        inner for op in plan.runner.program.graph.ops for r in op.regions for inner in r.walk()
+    ]
+    assert sum(op.name == "dot_general" for op in looped) == 2
 
 
 def test_a_trip_that_asks_the_host_is_worth_its_wait():
