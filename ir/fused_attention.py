@@ -61,15 +61,15 @@ def leading_shapes(op: Op, length: int) -> tuple[list[Shape], list[Shape]] | Non
         _is_plain(op)
         and op.params["mask_type"].name == "CAUSAL"
         and op.inputs[1].shape[axis] == full
-        and len(op.outputs) <= 3  # The fourth is the gradient of the bias.
     )
     if not is_cuttable or not 0 < length < full:
         return None
 
-    def cut(value: Value, is_bias: bool = False) -> Shape:
+    def cut(value: Value, is_bias: bool) -> Shape:
         is_statistics = len(value.shape) == 3
         axes = (2, 3) if is_bias else (2,) if is_statistics else (axis,)
         return tuple(length if k in axes else size for k, size in enumerate(value.shape))
 
+    # The bias and its gradient have the same place among operands and results.
     inputs = [cut(value, k == _BIAS) for k, value in enumerate(op.inputs)]
-    return inputs, [cut(value) for value in op.outputs]
+    return inputs, [cut(value, k == _BIAS) for k, value in enumerate(op.outputs)]

@@ -99,17 +99,18 @@ def test_early_positions_get_gradients_from_later_queries():
     assert query_shapes(plan, fused_attention.BACKWARD) == {(BATCH, LENGTH)}
 
 
-def test_a_bias_that_examples_share_gets_its_whole_gradient():
+@pytest.mark.parametrize("length", [LENGTH, 64])
+def test_a_bias_that_examples_share_gets_its_whole_gradient(length):
     params, x = decoder_inputs()
     params["bias"] = normal(7, 1, HEADS, LENGTH, LENGTH, dtype=jnp.bfloat16)
     with forcing(like=GPU):
         plan = checked_plan(
-            lambda params, x: decode(params, x, bias=params["bias"], is_causal=True).mean(),
+            lambda p, x: decode(p, x, bias=p["bias"], is_causal=True)[:, :length].mean(),
             params,
             x,
             tolerance=TOLERANCE,
         )
-    assert query_shapes(plan, fused_attention.BACKWARD) == {(BATCH, LENGTH)}
+    assert query_shapes(plan, fused_attention.BACKWARD) == {(BATCH, length)}
 
 
 def test_attention_with_dropout_keeps_its_shape():
