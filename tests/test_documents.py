@@ -12,6 +12,25 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+DOWNLOADING = {"lora", "transfer_learning"}
+# Run after a notebook's last cell, to hold it to what its text says.
+CHECKS = {
+    "compiler": "assert before.report.obstacles and not after.report.obstacles",
+    "transfer_learning": """
+assert jax.tree.all(same) and accuracy(resumed.params, *held_out) > 0.8
+assert resumed.plan.cache.startswith("Cached")
+""",
+    "lora": """
+import peft, torch, transformers
+
+model = transformers.AutoModelForCausalLM.from_pretrained(hub.DISTILGPT2)
+theirs = peft.PeftModel.from_pretrained(model, "adapter")(torch.tensor(batch[0][:1]).long()).logits
+ours = logits(trainer.params, batch[0][:1])
+np.testing.assert_allclose(theirs.detach(), ours, atol=1e-2)
+assert np.abs(ours - logits(params, batch[0][:1])).max() > 1
+assert trainer.plan.report.temp_bytes <= 48 * 2**20
+""",
+}
 BLOCK = re.compile(r"^```(?:python|py)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # frameworks/test_page.py and test_torchax.py run these, with the packages that they need.
 RUN_ELSEWHERE = {"frameworks.md", "pytorch.md"}
@@ -27,6 +46,7 @@ def away_from_the_checkout(tmp_path, monkeypatch):
     """What a document writes lands in a temporary folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would be outputs of a cell.
 
 
 def outputs_by_kind(notebook):
@@ -34,14 +54,25 @@ def outputs_by_kind(notebook):
     return [{(out.output_type, out.get("name")) for out in cell.outputs} for cell in cells]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def notebook_case(path):
+    return pytest.param(path, id=path.name, marks=[pytest.mark.heavy] * (path.stem in DOWNLOADING))
+
+
+@pytest.mark.parametrize("path", list(map(notebook_case, NOTEBOOKS)))
 def test_a_notebook_runs_and_is_stored_with_its_outputs(path):
     notebook = nbformat.read(path, as_version=4)
     stored = outputs_by_kind(notebook)
+    notebook.cells.append(nbformat.v4.new_code_cell(CHECKS.get(path.stem, "")))
     nbclient.NotebookClient(notebook, timeout=600).execute()
     assert any(stored)
     # What goes to stderr, such as a notice of an unused GPU, depends on the machine.
-    assert [kinds - {("stream", "stderr")} for kinds in outputs_by_kind(notebook)] == stored
+    assert [kinds - {("stream", "stderr")} for kinds in outputs_by_kind(notebook)[:-1]] == stored
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_a_stored_notebook_names_no_folder_of_the_machine_that_ran_it(path):
+    text = path.read_text(encoding="utf-8")
+    assert not re.search(r"[\s\"'(]/(tmp|home|root|Users|work)/|site-packages", text)
 
 
 def python_of(text):

@@ -144,6 +144,10 @@ def test_the_passes_lead_from_the_unpruned_step_to_the_planned_one():
     assert costs["planned"].flops == plan.report.flops
 
 
+def test_a_loss_without_an_op_has_no_box():
+    assert boxes(planner.compile(lambda weight: weight, 1.0)) == []
+
+
 def test_drawing_compiles_nothing():
     plan = mlp_plan()
     plan._repr_html_()

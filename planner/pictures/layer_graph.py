@@ -48,7 +48,8 @@ _STOP = _Line("backward stops here", _Font("font-size:11px;font-weight:bold", 6.
 
 
 def draw_layers(report: Report) -> Html:
-    return _Drawing(report).level([(name,) for name in report.flow.order], depth=0)
+    places = [(name,) for name in report.flow.order]
+    return _Drawing(report).level(places, depth=0) if places else tag("div", "The loss has none.")
 
 
 def legend() -> Html:
