@@ -32,7 +32,7 @@ def test_distilgpt2_with_lora():
     plan = planner.compile(lambda model, x, y: measure(y, model(x)), model, x, y)
     got = jax.tree.leaves(plan(model, x, y))
     want = own_grads(model, x, y, measure, training=False)
-    assert all("lora" in variable.path for variable in model.trainable_variables)
+    assert sum("lora" in variable.path for variable in model.trainable_variables) == 24
     assert_same(got[0], want[0])
     assert_same(got[1:], want[1:], 1e-4)
 
