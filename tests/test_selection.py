@@ -271,3 +271,14 @@ def test_updates_keep_the_type_of_the_leaf():
 def test_updates_that_do_not_fit_are_refused(updates, message):
     with pytest.raises(planner.PlanError, match=message):
         planner.apply_updates({"w": jnp.ones(3)}, updates)
+
+
+def test_only_a_dict_of_linens_collections_keeps_its_statistics_from_training():
+    def loss(tree):
+        return sum(jax.tree.leaves(tree))
+
+    variables = {"params": {"w": 1.0}, "batch_stats": {"mean": 1.0}}
+    for trainable in None, "*":
+        grads = planner.grad(loss, trainable=trainable)(variables)
+        assert grads == {"params": {"w": 1}, "batch_stats": {"mean": None}}
+    assert planner.grad(loss)({"params": 1.0, "head": 1.0}) == {"params": 1, "head": 1}

@@ -60,7 +60,7 @@ class KerasAdapter(Adapter):
             if not self.roles[k].is_parameter and not _is_quantised(variable)
         )
         self._norms = {self._norm(layer): layer for layer in norms if layer.built}
-        self.norms = list(self._norms)
+        self.norms = sorted(self._norms, key=lambda norm: norm.statistics)
 
     @classmethod
     def model_types(cls) -> tuple[type, ...]:

@@ -1,6 +1,5 @@
 """How a trainer's plain weights and state stand for the user's model."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -9,17 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from planner.adapters.base import Adapter, Arrays, Modes, Norm
-from planner.adapters.calls import Call, is_steady
-from planner.adapters.changes import find_changes, run_on_models
+from planner.adapters.base import Adapter, Arrays, Modes
+from planner.adapters.calls import Call
 from planner.adapters.finding import Adapters, holds_model
-from planner.adapters.linen import drift_error, frozen_statistics, refusing_frozen_batch_norm
 from planner.errors import PlanError
 from planner.files.names import key_difference, some_names
 from planner.layer_names import MODEL_STATE
 from planner.parts import Index, part_of
 from planner.selection import Chosen, require_any
-from planner.trace import checked_output
 from planner.training.optimizer import MASTER
 from planner.training.regions import Parts, region_shape
 from planner.training.snapshot import Snapshot
@@ -42,7 +38,7 @@ class Binding:
     """
 
     def __init__(self, params: Any, trainable: Any, state: Any, adapt_statistics: bool) -> None:
-        self._known, self._adapts = Adapters(), adapt_statistics
+        self._known, self.adapts = Adapters(), adapt_statistics
         self.adapter, reading = self._known.open(params)
         adapter, arrays = self.adapter, reading.arrays
         chosen = adapter.select(trainable, arrays) if adapter.state else ()
@@ -54,7 +50,7 @@ class Binding:
         # A live model is read and written in place; these are the arrays that it was left with.
         self._live: Any = params if adapter.is_live else None
         self._seen: Arrays = arrays if adapter.is_live else ()
-        self._first: Any = self._split(arrays, state)
+        self._first: Any = self.split(arrays, state)
 
     def start(self) -> tuple[Any, Any]:
         """The weights and the state to begin with. It lets go of them."""
@@ -62,7 +58,7 @@ class Binding:
         return self.adapter.tree(self._in_place(leaves)), state
 
     def params(self, leaves: Arrays, state: Any) -> Any:
-        model = self.adapter.with_arrays(self._joined(leaves, state))
+        model = self.adapter.with_arrays(self.joined(leaves, state))
         if self.adapter.is_live:
             self._seen = self.adapter.read(model).arrays
         return model
@@ -78,7 +74,7 @@ class Binding:
         return self.adapter.as_grads(self._in_place(entries))
 
     def parts(self, trainable: Any, now: Snapshot) -> Parts:
-        choices = self.adapter.select(trainable, self._joined(now.leaves, now.state))
+        choices = self.adapter.select(trainable, self.joined(now.leaves, now.state))
         require_any(choices)
         chosen = [k for k, choice in enumerate(choices) if choice]
         if carried := [self.adapter.paths[k] for k in chosen if self._is_carried[k]]:
@@ -109,9 +105,9 @@ class Binding:
         if not any(moved):
             return None
         before = now()
-        held = self._joined(before.leaves, before.state)
+        held = self.joined(before.leaves, before.state)
         fresh = map(_like, compress(reading.arrays, moved), compress(held, moved))
-        leaves, state = self._split(merge(held, moved, fresh), self.user_state(before.state))
+        leaves, state = self.split(merge(held, moved, fresh), self.user_state(before.state))
         self._seen = reading.arrays
         return _with_masters_of_leaves(replace(before, leaves=leaves, state=state))
 
@@ -127,65 +123,12 @@ class Binding:
         pairs = zip(call.trees[1:], call.adapters[1:], strict=True)
         return tuple(Boxed(tree, adapter) if adapter else tree for tree, adapter in pairs), call
 
-    def loss(
-        self, loss_fn: Callable[..., Any], selection: Parts, weights: Any, has_aux: bool
-    ) -> Callable[..., Any]:
-        """`loss_fn` on the trainer's own weights and state."""
-        adapter = self.adapter
-        modes, trained = self.modes(selection), self._trained_whole(selection, weights)
-        resting = [norm for norm in adapter.norms if trained.isdisjoint(norm.parameters)]
-        resting = [] if self._adapts else resting
-        trained_paths = None if self._adapts else {adapter.paths[k] for k in trained}
-        owners = {(0, k): norm for norm in resting for k in norm.statistics}
-
-        def run(adapters: Sequence[Adapter | None], keywords: Any, *trees: Any) -> Any:
-            call = functools.partial(loss_fn, **keywords)
-            named = zip(adapter.paths, jax.tree.leaves(trees[0]), adapter.roles, strict=True)
-            parameters = {path: leaf for path, leaf, role in named if role.is_parameter}
-            with refusing_frozen_batch_norm(parameters, trained_paths, trees[1:]):
-                output, found = run_on_models(call, adapters, trees, modes)
-            loss, state, aux = _unpacked(output, self._has_user_state, has_aux)
-            pairs: dict[Any, Any] = dict(found)
-            for norm in resting:
-                old, new = (adapter.statistics_in(x, norm) for x in (keywords.get("state"), state))
-                pairs.update({(norm, k): x for k, x in enumerate(zip(old, new, strict=True))})
-            before, after = jax.tree.leaves(keywords.get("state")), jax.tree.leaves(state)
-            for k, name in frozen_statistics(state, adapter.paths, trained_paths).items():
-                pairs[Norm(name, ()), k] = before[k], after[k]
-            return (loss, state, aux), pairs
-
-        def loss(weights: Any, *args: Any, **keywords: Any) -> Any:
-            carried, keywords = keywords.get("state"), self.user_keywords(keywords)
-            arrays = self._joined(jax.tree.leaves(weights), carried)
-            adapters = [adapter, *(x.adapter if isinstance(x, Boxed) else None for x in args)]
-            trees = [adapter.tree(arrays), *(x.tree if isinstance(x, Boxed) else x for x in args)]
-
-            def norm_of(name: Any) -> Norm | None:
-                return name[0] if isinstance(name[0], Norm) else owners.get(name)
-
-            (value, state, aux), changes = find_changes(
-                functools.partial(run, adapters),
-                (keywords, *trees),
-                lambda name: bool(norm_of(name)) or is_steady(adapters, name),
-            )
-            for norm in filter(None, map(norm_of, changes)):
-                raise drift_error(norm.name, adapter.switch)
-            self._refuse_writes([k for i, k in changes if i == 0])
-            arrays = [changes.get((0, k), array) for k, array in enumerate(arrays)]
-            extras = [self._split(arrays, state)[1]] * (carried is not None) + [aux] * has_aux
-            if any(adapters[1:]):
-                theirs = {place: array for place, array in changes.items() if place[0]}
-                extras[len(extras) - has_aux :] = [(aux, theirs)]
-            return (value, tuple(extras) if extras[1:] else extras[0]) if extras else value
-
-        return loss
-
     def describe(self, selection: Parts) -> str:
         """What the trainer does about frozen batch norm, for the report."""
         if not (names := [norm.name for norm in self.modes(selection)]):
             return ""
         subject = f"Frozen batch norm ({some_names(names)})"
-        if self._adapts:
+        if self.adapts:
             return f"{subject} adapts its statistics in training mode, as adapt_statistics is set."
         return (
             f"{subject} runs in inference mode, on its stored statistics, and leaves them alone: "
@@ -196,9 +139,9 @@ class Binding:
     def modes(self, selection: Parts) -> Modes:
         chosen = {self._positions[k] for k, _ in selection}
         frozen = (norm for norm in self.adapter.norms if chosen.isdisjoint(norm.parameters))
-        return dict.fromkeys(frozen, not self._adapts)
+        return dict.fromkeys(frozen, not self.adapts)
 
-    def _trained_whole(self, selection: Parts, weights: Any) -> set[int]:
+    def trained_whole(self, selection: Parts, weights: Any) -> set[int]:
         """The arrays that train, but for stacks of layers that train in part."""
         shapes = [leaf.shape for leaf in jax.tree.leaves(weights)]
         return {
@@ -207,7 +150,7 @@ class Binding:
             if len(shapes[k]) < 2 or region_shape(region, shapes[k])[:1] == shapes[k][:1]
         }
 
-    def _refuse_writes(self, positions: Sequence[int]) -> None:
+    def refuse_writes(self, positions: Sequence[int]) -> None:
         if names := [self.adapter.paths[k] for k in positions if not self._is_carried[k]]:
             raise PlanError(
                 f"The loss assigns to {some_names(names)}, which only the optimizer may change "
@@ -219,23 +162,14 @@ class Binding:
         rest = iter(entries)
         return [None if is_carried else next(rest) for is_carried in self._is_carried]
 
-    def _joined(self, leaves: Arrays, state: Any) -> list[Any]:
+    def joined(self, leaves: Arrays, state: Any) -> list[Any]:
         carried = (state[MODEL_STATE][name] for name in self._carried_names)
         return merge(self._in_place(leaves), self._is_carried, carried)
 
-    def _split(self, arrays: Arrays, user_state: Any) -> tuple[list[Any], Any]:
+    def split(self, arrays: Arrays, user_state: Any) -> tuple[list[Any], Any]:
         own = dict(zip(self._carried_names, compress(arrays, self._is_carried), strict=True))
         state = {MODEL_STATE: own, "user": user_state} if own else user_state
         return [arrays[k] for k in self._positions], state
-
-
-def _unpacked(output: Any, has_state: bool, has_aux: bool) -> tuple[Any, Any, Any]:
-    """The loss, the new state and `aux`."""
-    if not has_state and not has_aux:
-        return checked_output(output, False), None, None
-    loss, extra = checked_output(output, True)
-    state, aux = extra if has_state and has_aux else (extra, None) if has_state else (None, extra)
-    return loss, state, aux
 
 
 def _like(array: Any, held: Any) -> Any:

@@ -20,6 +20,7 @@ from planner.switches import raw_switches
 from planner.target import target_for
 from planner.training.arrays import without_weak_type
 from planner.training.binding import Binding, Boxed
+from planner.training.bound_loss import BoundLoss
 from planner.training.bound_plan import BoundPlan
 from planner.training.regions import Parts
 from planner.trees import bare_shapes, call_types, leaf_paths
@@ -194,7 +195,7 @@ class Objective:
                 _check_new_state(output, keywords["state"], self._has_aux)
             return output
 
-        return self._binding.loss(checked, selection, params, self._has_aux)
+        return BoundLoss(checked, self._binding, selection, params, self._has_aux)
 
     def _explain_replanning(self, selection: Parts, args: Any) -> None:
         shapes = self._shapes.setdefault(selection, set())
