@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from planner.adapters.base import Adapter, Arrays, Modes, Norm, Reading, Running, with_paths
 from planner.errors import PlanError
+from planner.lora.weight import factor_flags
 from planner.nodes import children_of
 from planner.roles import Role
 from planner.selection import Choice, select
@@ -38,6 +39,9 @@ class NnxAdapter(Adapter):
             _role(holder, path.rpartition("/")[0] + "/" in quantised)
             for path, (_, holder) in zip(self.paths, self._holders, strict=True)
         ]
+        if any(factors := factor_flags(numbered)):  # Those of `add_lora` alone train by default.
+            flagged = zip(self.roles, factors, strict=True)
+            self.roles = [Role.FROZEN if r is Role.TRAINABLE and not f else r for r, f in flagged]
         self.state = frozenset(
             k for k, (_, holder) in enumerate(self._holders) if not isinstance(holder, nnx.Param)
         )

@@ -364,3 +364,9 @@ def test_a_state_or_several_modules_as_params():
     step = planner.grad(lambda pair, x: loss_fn(pair["b"], pair["a"](x)), trainable="b/head")
     assert set(by_path(step(pair, X))) == {"b/head/bias", "b/head/kernel"}
     assert pair["b"].drop.rngs.count[...] == 1
+
+
+def test_only_the_adapters_of_add_lora_train_by_default():
+    model = planner.add_lora(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), "*", rank=2)
+    grads = planner.grad(lambda model, x: planner.merge_lora(model)(x).sum())(model, np.ones(4))
+    assert [leaf.shape for leaf in jax.tree.leaves(grads)] == [(4, 2), (2, 4)]
