@@ -94,8 +94,7 @@ class KerasAdapter(Adapter):
     def running(self, arrays: Arrays, modes: Modes) -> Iterator[Running]:
         with contextlib.ExitStack() as stack:
             scope, known = _SCOPE.get() or stack.enter_context(_stateless())
-            metrics = [v for x in self._models for v in getattr(x, "metrics_variables", ())]
-            known.update(map(id, (*self._variables, *metrics)))
+            known.update(map(id, self._variables))
             for variable, array in zip(self._variables, arrays, strict=True):
                 variable.assign(array)
             for norm, is_stored in modes.items():
@@ -104,6 +103,14 @@ class KerasAdapter(Adapter):
                 layer._trainable = not is_stored
             model = self._container.unflatten(self._models)
             yield model, lambda: list(map(scope.get_current_value, self._variables))
+            if sum(map(len, _variables_of(self._models))) != len(self._variables):
+                raise PlanError(
+                    "The loss made new variables in the Keras model, so a part of it was not "
+                    "built. Call the model once on a batch before planning."
+                )
+            # `compute_loss` logs each output's loss for Keras's own `fit`, which resets the log.
+            losses = filter(None, (getattr(x, "_compile_loss", None) for x in self._models))
+            known.update(id(v) for loss in losses for log in loss.metrics for v in log.variables)
 
     def check_for_trainer(self, selected: Sequence[int]) -> None:
         for k in selected:
@@ -155,12 +162,16 @@ def _stateless() -> Iterator[tuple[Any, set[int]]]:
     import keras
 
     known: set[int] = set()
-    with keras.StatelessScope(collect_losses=True) as scope:
-        token = _SCOPE.set((scope, known))
-        try:
+    scope = keras.StatelessScope(collect_losses=True, initialize_variables=False)
+    token = _SCOPE.set((scope, known))
+    try:
+        with scope:
             yield scope, known
-        finally:
-            _SCOPE.reset(token)
+    finally:
+        _SCOPE.reset(token)
+        # Leaving a scope initialises the variables made so far, which must not get tracers.
+        with jax.ensure_compile_time_eval(), keras.StatelessScope():
+            pass
     if not known.issuperset(scope.state_mapping):
         raise PlanError(
             "The loss assigns to a Keras variable that is not the model's, such as a metric's or "
@@ -198,7 +209,8 @@ def _variables_of(models: Sequence[Any]) -> list[list[Any]]:
     seen: set[int] = set()
     owned = []
     for model in models:
-        fresh = {id(v): v for v in model.variables if id(v) not in seen}
+        metrics = (v for x in model._flatten_layers() for own in x._metrics for v in own.variables)
+        fresh = {id(v): v for v in (*model.variables, *metrics) if id(v) not in seen}
         seen.update(fresh)
         owned.append(list(fresh.values()))
     return owned

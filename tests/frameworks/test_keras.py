@@ -209,6 +209,46 @@ def test_compute_loss_and_a_teacher_as_an_argument():
         teacher.get_layer("head").bias.assign(jnp.arange(3.0))
 
 
+def test_a_layers_own_metric_advances_in_a_model_with_two_outputs():
+    class Counting(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.seen = keras.metrics.Sum()
+
+        def call(self, x):
+            self.seen.update_state(len(x))
+            return x
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    def loss(model, x):
+        return model.compute_loss(x, [x, x], model(x))
+
+    x, counting = keras.Input((4,)), Counting()
+    model = keras.Model(x, [keras.layers.Dense(4)(counting(x)), keras.layers.Dense(4)(x)])
+    model.compile(loss=["mse", "mae"])
+    planner.grad(loss)(model, X)
+    planner.Trainer(loss, model, optax.sgd(0.1)).step(X)
+    assert counting.seen.result() == 16
+    assert np.isfinite(loss(model, X))  # The logs that Keras made in the trace hold no tracers.
+
+
+def test_a_model_that_is_built_in_part_is_refused_and_left_usable():
+    class Classifier(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = net(), keras.layers.Dense(3)
+
+        def call(self, x):
+            return self.head(self.body(x))
+
+    model = Classifier()
+    with pytest.raises(planner.PlanError, match="a part of it was not built"):
+        planner.compile(loss_fn, model, X, Y)
+    assert len(planner.compile(loss_fn, model, X, Y).check(model, X, Y)) == 8
+
+
 def test_what_would_be_lost_is_refused():
     outside = keras.layers.Dropout(0.5)
     with pytest.raises(planner.PlanError, match="not the model's"):
