@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import random as extend_random
 from jax.interpreters import ad
 
-from ir import axes
+from ir import axes, fused_attention
 from ir.cuts import resized
 from ir.graph import Const
 from ir.jaxpr import from_function
@@ -173,7 +173,8 @@ case("scatter-add", lambda x, rows: x.at[IDS + 2].add(rows), CUBE, floats(4, 3, 
 case("scatter", lambda x, rows: x.at[:, np.array([2, 0])].set(rows), CUBE, floats(4, 2, 6))
 case("scatter", jax.vmap(lambda x, at, row: x.at[at].set(row)), CUBE, IDS[:, 0], floats(4, 6))
 
-TABLE = sorted(axes._LINK_RULES)
+# Fused attention runs only on a GPU; test_kernels.py checks its links.
+TABLE = sorted(axes._LINK_RULES.keys() - fused_attention.NAMES)
 
 
 def run(op, operands):
