@@ -32,6 +32,17 @@ class ForcingTarget(Target):
         return float(zlib.crc32(f"{self.seed} {seconds} {peak_bytes}".encode()))
 
 
+@dataclasses.dataclass(frozen=True)
+class SmallMachine(Target):
+    """Has no overheads, so that tiny models are tiled and compacted as real ones are."""
+
+    free_bytes: int = 0
+    kernel_seconds: float = 0
+    weight_bytes_per_second: float = np.inf
+    memory_exponent: float = 1
+    bytes_worth_a_second: float = 2e11
+
+
 def forcing(seed=None, like=None, **fields):
     """A context in which plans are made for a `ForcingTarget`: a CPU, or one `like` another."""
     fields = (vars(like) | {"free_bytes": 0, "has_budget": True} if like else {}) | fields

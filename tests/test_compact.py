@@ -1,6 +1,5 @@
 """Padding and ignored labels are skipped at run time, and one plan serves every mask."""
 
-import dataclasses
 import functools
 from unittest import mock
 
@@ -12,8 +11,16 @@ import pytest
 import planner
 from planner import cost
 from planner.emit import run_graph, run_op
-from planner.target import Target
-from tests.helpers import Reference, assert_matches, by_path, normal, ops, switches, with_gradient
+from tests.helpers import (
+    Reference,
+    SmallMachine,
+    assert_matches,
+    by_path,
+    normal,
+    ops,
+    switches,
+    with_gradient,
+)
 
 BATCH, LENGTH, WIDTH, WORDS = 7, 16, 8, 96
 LOWEST = float(np.finfo(np.float32).min)
@@ -34,17 +41,6 @@ HIDE = {
     "add the minimum": lambda scores, shown: scores + (1.0 - shown) * LOWEST,
     "add -inf": lambda scores, shown: scores + jnp.where(shown, 0.0, -jnp.inf),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class SmallMachine(Target):
-    """Has no overheads, so that tiny models are tiled and compacted as real ones are."""
-
-    free_bytes: int = 0
-    kernel_seconds: float = 0
-    weight_bytes_per_second: float = np.inf
-    memory_exponent: float = 1
-    bytes_worth_a_second: float = 2e11
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Meshes of four CPU devices, and a small language model to put on them."""
 
 import contextlib
-import dataclasses
 from unittest import mock
 
 import jax
@@ -10,8 +9,8 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
 from planner.sharding.traffic import collectives
-from planner.target import Target, target_for
-from tests.helpers import normal
+from planner.target import target_for
+from tests.helpers import SmallMachine, normal
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 BATCH, LENGTH, WIDTH, WORDS = 32, 16, 8, 96
@@ -29,17 +28,6 @@ def put(tree, mesh, *spec):
 def context(mesh):
     """Explicit axes are meant to be used under `jax.set_mesh`."""
     return jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
-
-
-@dataclasses.dataclass(frozen=True)
-class SmallMachine(Target):
-    """Has no overheads, so that tiny models are tiled and compacted as real ones are."""
-
-    free_bytes: int = 0
-    kernel_seconds: float = 0
-    weight_bytes_per_second: float = np.inf
-    memory_exponent: float = 1
-    bytes_worth_a_second: float = 2e11
 
 
 def small_machine():

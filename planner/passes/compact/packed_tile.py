@@ -11,17 +11,17 @@ from jax import lax
 from ir import primitives
 from ir.axes import SUM
 from ir.builder import Builder
-from ir.constants import uniform_value
 from ir.cuts import resized
-from ir.graph import Graph, Op, Phase, Shape, Value
+from ir.graph import Graph, Op, Phase, Value
 from ir.regions import write_scan
 from planner.passes.compact import slots
 from planner.passes.compact.checks import Checks
-from planner.passes.compact.positions import Layout, Place, Positions
+from planner.passes.compact.forms import Forms
+from planner.passes.compact.positions import Layout, Positions
 from planner.passes.compact.slot_products import SlotProduct, multiply, slot_product
 from planner.passes.compact.softmaxes import Softmax
 from planner.passes.compact.zeros import Weight, Zeros
-from planner.passes.loop_writer import keep_piece, take_blocks
+from planner.passes.loop_writer import keep_piece
 
 
 class Proof(NamedTuple):
@@ -39,16 +39,12 @@ class PackedTile:
     def __init__(self, builder: Builder, proof: Proof, maps: slots.Maps) -> None:
         self._builder, self._proof, self._maps = builder, proof, maps
         self._positions, self._body = proof.positions, proof.positions.body
-        self._slots, self._places = maps.place.shape[0], maps.examples.size
         self._fills = {softmax.scores: softmax.fill for softmax in proof.softmaxes}
         self._by_result = {softmax.result: softmax for softmax in proof.softmaxes}
-        self._weights = proof.zeros.weights
+        self.forms = Forms(builder, proof.positions, proof.zeros, maps)
         self.checks = Checks(builder)
         self._checked: set[tuple[Value, float]] = set()
         self._at_risk: dict[tuple[int, int], Value] = {}
-        # By value and layout; the empty layout is the spread form.
-        self._forms: dict[tuple[Value, Layout], Value] = {}
-        self._whole = {value: self._body.outer[value] for value in self._body.graph.inputs}
 
     def write(self, graph: Graph, totals: Mapping[Value, Value]) -> None:
         """`totals` has the sum so far of each result that an op adds onto."""
@@ -63,89 +59,6 @@ class PackedTile:
             else:
                 self._write_op(op, totals)
 
-    def read(self, value: Value, layout: Layout, batch: tuple[int, int] | None = None) -> Value:
-        """`batch` is the axis and share for a value that has no batch axis, and gains one."""
-        if (value, layout) in self._forms:
-            return self._forms[value, layout]
-        if not layout and value not in self._body.batch_axis:
-            return self._whole.get(value, value)
-        result = self._packed(value, layout, batch) if layout else self._spread(value, 0)
-        return result if batch else self._forms.setdefault((value, layout), result)
-
-    def _batch(self, value: Value) -> tuple[int, int]:
-        axis = self._body.batch_axis[value]
-        return axis, value.shape[axis] // self._body.extent
-
-    def _shape(self, value: Value, layout: Layout) -> Shape:
-        shape = list(value.shape)
-        if value in self._body.batch_axis:
-            axis, share = self._batch(value)
-            shape[axis] = share * (self._slots if layout else self._places)
-        for place in layout:
-            shape[place.axis] = self._positions.length
-        return tuple(shape)
-
-    def _starts(self, layout: Layout) -> slots.Layout:
-        return tuple((axis, offset - self._positions.first) for axis, offset in layout)
-
-    def _spread(
-        self, value: Value, fill: float, windows: Mapping[int, tuple[int, int]] | None = None
-    ) -> Value:
-        """`windows` gives where the wanted entries of each axis of rows start and stop."""
-        axis, examples = self._body.batch_axis[value], self._maps.examples
-        if value in self._whole:
-            sizes = {"extent": self._body.extent, "blocks": self._places}
-            return self._builder.call(take_blocks, self._whole[value], examples, axis=axis, **sizes)
-        layout = self._positions.layout(value)
-        windows = windows or {axis: (0, value.shape[axis]) for axis, _ in layout}
-        return self._builder.call(
-            slots.spread,
-            self.read(value, layout),
-            self._maps.rows,
-            batch_axis=axis,
-            slots=self._slots,
-            layout=tuple((k, start + windows[k][0]) for k, start in self._starts(layout)),
-            sizes=tuple(stop - start for start, stop in windows.values()),
-            fill=fill,
-        )
-
-    def _packed(self, value: Value, layout: Layout, batch: tuple[int, int] | None) -> Value:
-        fill = uniform_value(value, self._body.producer)
-        if fill is not None and not batch:
-            shape = self._shape(value, layout)
-            return self._builder.call(jnp.full, shape=shape, fill_value=fill, dtype=value.dtype)
-        batch = batch or self._batch(value)
-        if value in self._whole:
-            rows = self._pack(self._whole[value], layout, batch, is_whole=True)
-        else:
-            rows = self._pack(self.read(value, ()), layout, batch, is_whole=False)
-        # What is known to be zero at dead rows must be so at unused ones.
-        is_weight = Weight(value, layout[0]) in self._weights
-        for place in layout if is_weight or self._proof.zeros.facts.get(value) else ():
-            rows = self._keep_where(rows, self._maps.is_real, batch[0], place.axis)
-        return rows
-
-    def _pack(self, array: Value, layout: Layout, batch: tuple[int, int], is_whole: bool) -> Value:
-        return self._builder.call(
-            slots.pack,
-            array,
-            self._maps.example if is_whole else self._maps.place,
-            self._maps.position,
-            batch_axis=batch[0],
-            count=self._body.extent if is_whole else self._places,
-            share=batch[1],
-            layout=self._starts(layout),
-        )
-
-    def _keep_where(self, array: Value, flags: Value, batch_axis: int, *axes: int) -> Value:
-        return self._builder.call(slots.keep_where, array, flags, batch_axis=batch_axis, axes=axes)
-
-    def _within(self, flags: Value, place: Place, size: int) -> Value:
-        if size == self._positions.length:
-            return flags
-        start = place.offset - self._positions.first
-        return self._builder.call(slots.within, flags, self._maps.position, start=start, size=size)
-
     def _write_op(self, op: Op, totals: Mapping[Value, Value]) -> None:
         link, is_packed = self._body.links[op], self._positions.runs_packed(op)
         if op.name == "slice" and self._positions.layout(op.inputs[0]) and not is_packed:
@@ -155,7 +68,7 @@ class PackedTile:
         operand = self._packed_operand if is_packed else self._spread_operand
         inputs = [seeded.get(k) or operand(op, k) for k in range(len(op.inputs))]
         layouts = [self._positions.layout(value) if is_packed else () for value in op.outputs]
-        piece = resized(op, inputs, list(map(self._shape, op.outputs, layouts)))
+        piece = resized(op, inputs, list(map(self.forms.shape, op.outputs, layouts)))
         if is_packed and op.name == "broadcast_in_dim" and self._is_widened(op):
             dimensions = tuple(range(len(inputs[0].shape)))
             piece = replace(piece, params={**piece.params, "broadcast_dimensions": dimensions})
@@ -199,10 +112,10 @@ class PackedTile:
             window = layout[0].offset, value.shape[layout[0].axis]
             if window not in self._at_risk:
                 rows = self._builder.call(_by_row, flags, maps.place, maps.is_real)
-                self._at_risk[window] = self._within(rows, layout[0], window[1])
+                self._at_risk[window] = self.forms.within(rows, layout[0], window[1])
             flags = self._at_risk[window]
         where = self._body.batch_axis.get(value), tuple(place.axis for place in layout)
-        bound = self.read(value, layout)
+        bound = self.forms.read(value, layout)
         bound = self._builder.reshape(bound, bound.shape[:rank])
         self.checks.far_above(bound, fill, flags, *where)
 
@@ -211,7 +124,7 @@ class PackedTile:
         (value,), (result,) = op.inputs, op.outputs
         starts, limits = list(op.params["start_indices"]), list(op.params["limit_indices"])
         windows = {axis: (starts[axis], limits[axis]) for axis, _ in self._positions.layout(value)}
-        array = self._spread(value, 0, windows)
+        array = self.forms.spread(value, 0, windows)
         for axis in (*windows, self._body.batch_axis[value]):
             starts[axis], limits[axis] = 0, array.shape[axis]
         bounds = {"start_indices": tuple(starts), "limit_indices": tuple(limits)}
@@ -223,8 +136,10 @@ class PackedTile:
         maps, (track,) = self._maps, self._positions.tracks[op]
         inputs, is_row = [], maps.is_real
         for operand, (value, place) in enumerate(zip(op.inputs, track.inputs, strict=True)):
-            inputs.append(self._packed_rows(op, operand) if place else self.read(value, ()))
-            is_row = self._within(maps.is_real, place, value.shape[place.axis]) if place else is_row
+            inputs.append(self._packed_rows(op, operand) if place else self.forms.read(value, ()))
+            is_row = (
+                self.forms.within(maps.is_real, place, value.shape[place.axis]) if place else is_row
+            )
         rows = maps.place, is_row, maps.is_taken
         result = self._builder.call(multiply, *inputs, *rows, product=product)
         self._set(op.outputs[0], self._positions.layout(op.outputs[0]), result)
@@ -232,15 +147,15 @@ class PackedTile:
             self.checks.uncontaminated(result)
 
     def _set(self, value: Value, layout: Layout, array: Value) -> None:
-        self._forms[value, layout] = self._hidden(value, array)
+        self.forms.put(value, layout, self._hidden(value, array))
 
     def _spread_operand(self, op: Op, operand: int) -> Value:
         value = op.inputs[operand]
         if self._is_row_maximum(op):
-            return self._spread(value, -np.inf)
-        array = self.read(value, ())
+            return self.forms.spread(value, -np.inf)
+        array = self.forms.read(value, ())
         if self._body.links[op].outputs[0] == SUM and value in self._body.batch_axis:
-            return self._keep_where(array, self._maps.is_taken, self._body.batch_axis[value])
+            return self.forms.keep_where(array, self._maps.is_taken, self._body.batch_axis[value])
         return array
 
     def _is_widened(self, op: Op) -> bool:
@@ -255,37 +170,41 @@ class PackedTile:
 
     def _packed_rows(self, op: Op, operand: int) -> Value:
         value = op.inputs[operand]
-        array = self.read(value, self._positions.wanted(op, operand))
+        array = self.forms.read(value, self._positions.wanted(op, operand))
         for track in self._positions.tracks[op]:
             place = track.inputs[operand]
             # Rows outside an axis's own positions hold anything, so a sum must leave them out.
             is_partial = place and value.shape[place.axis] < self._positions.length
             if place and is_partial and not track.outputs[0] and op.name != "reduce_max":
-                flags = self._within(self._maps.is_real, place, value.shape[place.axis])
-                array = self._keep_where(array, flags, self._body.batch_axis[value], place.axis)
+                flags = self.forms.within(self._maps.is_real, place, value.shape[place.axis])
+                array = self.forms.keep_where(
+                    array, flags, self._body.batch_axis[value], place.axis
+                )
         return array
 
     def _widened(self, op: Op, value: Value, layout: Layout) -> Value:
         """An operand that is the same for all examples, or for all of an example's positions."""
         result = op.outputs[0]
-        batch, rows = self._batch(result), self._positions.layout(result)
+        batch, rows = self.forms.batch(result), self._positions.layout(result)
         if op.name in primitives.ELEMENTWISE:
-            return self.read(value, layout or rows[:1], batch)
-        array, dimensions = self.read(value, ()), op.params["broadcast_dimensions"]
+            return self.forms.read(value, layout or rows[:1], batch)
+        array, dimensions = self.forms.read(value, ()), op.params["broadcast_dimensions"]
         sizes = dict(zip(dimensions, array.shape, strict=True))
         shape = tuple(sizes.get(axis, 1) for axis in range(len(result.shape)))
         (thin,) = self._builder.keep(resized(op, [array], [shape]))
         layout = tuple(place for place in rows if shape[place.axis] > 1)
-        packed = self._pack(thin, layout or rows[:1], batch, is_whole=False)
-        if layout and Weight(value, self._positions.wanted(op, 0)[0]) in self._weights:
-            return self._keep_where(packed, self._maps.is_real, batch[0], layout[0].axis)
+        packed = self.forms.pack(thin, layout or rows[:1], batch, is_whole=False)
+        if layout and Weight(value, self._positions.wanted(op, 0)[0]) in self.forms.weights:
+            return self.forms.keep_where(packed, self._maps.is_real, batch[0], layout[0].axis)
         return packed
 
     def _hidden(self, value: Value, scores: Value) -> Value:
         if value not in self._fills:
             return scores
         layout = self._positions.layout(value)
-        flags = [self._within(self._maps.is_real, p, value.shape[p.axis]) for p in reversed(layout)]
+        flags = [
+            self.forms.within(self._maps.is_real, p, value.shape[p.axis]) for p in reversed(layout)
+        ]
         where = {"batch_axis": self._body.batch_axis[value], "axes": tuple(p.axis for p in layout)}
         return self._builder.call(
             slots.hide_foreign_keys, scores, self._maps.place, *flags, **where
@@ -294,29 +213,26 @@ class PackedTile:
     def _write_scan(self, op: Op) -> None:
         (body,), positions = op.regions, self._positions
         consts, carries = op.params["consts"], op.params["carries"]
-        operands = [self.read(v, positions.wanted(op, k)) for k, v in enumerate(op.inputs)]
+        operands = [self.forms.read(v, positions.wanted(op, k)) for k, v in enumerate(op.inputs)]
         ends = [*body.inputs[consts : consts + carries], *body.outputs[carries:]]
 
         def trip(builder: Builder, inputs: list[Value]) -> Sequence[Value]:
             inner = PackedTile(builder, self._proof, self._maps)
-            held, *inputs = inputs
+            so_far, *inputs = inputs
             for value, array in zip(body.inputs, (*operands[:consts], *inputs), strict=True):
-                inner._forms[value, positions.layout(value)] = array
-            inner.checks.add(held)
+                inner.forms.put(value, positions.layout(value), array)
+            inner.checks.add(so_far)
             inner.write(body, {})
-            results = list(map(inner.read, body.outputs, map(positions.layout, ends)))
+            results = list(map(inner.forms.read, body.outputs, map(positions.layout, ends)))
             return [inner.checks.verdict(), *results]
 
-        starts = [
-            self._builder.zeros((), np.float32),
-            *operands[consts : consts + carries],
-        ]
+        starts = [self._builder.zeros((), np.float32), *operands[consts : consts + carries]]
         options = {key: op.params[key] for key in ("length", "reverse", "unroll")}
         stacks = operands[consts + carries :]
-        holds, *results = write_scan(self._builder, trip, starts, stacks, **options)
-        self.checks.add(holds)
+        verdict, *results = write_scan(self._builder, trip, starts, stacks, **options)
+        self.checks.add(verdict)
         for value, result in zip(op.outputs, results, strict=True):
-            self._forms[value, positions.layout(value)] = result
+            self.forms.put(value, positions.layout(value), result)
 
 
 def _by_row(flags: Any, place: Any, is_real: Any) -> Any:

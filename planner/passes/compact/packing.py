@@ -75,7 +75,7 @@ def drive_packed(
                 inner.origin = maker.origin
                 place = None if proof.positions.body.links[maker].seeds else axis
                 results.append(
-                    merge_share(inner, so_far, tile.read(value, ()), place, numbers, extent)
+                    merge_share(inner, so_far, tile.forms.read(value, ()), place, numbers, extent)
                 )
             inner.origin = origin
             counters = inner.call_many(_advance, first, used, by=blocks)

@@ -67,7 +67,7 @@ class Rows(Protocol):
 
 
 class ReadsDeadRowsError(Exception):
-    """The proof fails at `op`, or at a result of the loop if that is None."""
+    """The proof fails at `op`, or at an input that the loop returns if that is None."""
 
     def __init__(self, op: Op | None) -> None:
         self.op = op
