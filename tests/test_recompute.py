@@ -153,3 +153,13 @@ def test_a_small_step_is_left_alone():
     with fired_passes() as fired:
         planner.compile(mlp_loss, mlp_params(), batch())
     assert "recompute" not in fired
+
+
+def test_no_product_is_repeated_where_that_saves_no_memory():
+    def loss(params, x):
+        return jnp.sum(jnp.tanh(jnp.tanh(x @ params["low"]) @ params["mid"]) @ params["head"])
+
+    sizes = {"low": (128, 128), "mid": (128, 128), "head": (128, 8), "x": (64, 256, 128)}
+    params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in sizes.items()}
+    plan = planner.compile(loss, params, params.pop("x"), trainable="mid")
+    assert not ops(plan, "dot_general", phase=Phase.RECOMPUTE)

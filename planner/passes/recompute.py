@@ -44,7 +44,12 @@ def recompute(graph: Graph, target: Target) -> Graph:
             if price < sum(value.nbytes for value in op.outputs) or op.name in primitives.CHEAP:
                 prices[op] = price
     repeated = _minimum_cut(forward, needed, prices, tied_ops(graph))
-    return remove_dead_code(_repeat(graph, repeated, ambient))
+    result = remove_dead_code(_repeat(graph, repeated, ambient))
+    if not any(op.name in primitives.PRODUCTS for op in repeated):
+        return result
+    # The cut counts what is kept, which in a shallow model may not be what sets the peak.
+    before, after = (cost.estimate(each, target).peak_bytes for each in (graph, result))
+    return result if after < before else graph
 
 
 def _negligible(needed: Sequence[Value]) -> set[Value]:
