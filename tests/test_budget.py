@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -66,3 +67,19 @@ def test_the_smallest_budget_that_the_error_names_can_be_met_and_no_less():
 
 def test_an_unpruned_plan_makes_no_attempt_to_fit():
     assert xlas_count(planner.compile(loss, *inputs(), memory_budget=1, prune=False)) > 1
+
+
+def test_a_head_with_ignored_labels_fits_in_an_eighth_of_its_logits():
+    def loss(params, x, labels):
+        log_p = jax.nn.log_softmax(jnp.tanh(x @ params["body"]) @ params["words"].T)
+        losses = -jnp.take_along_axis(log_p, labels.clip(0)[..., None], -1)[..., 0]
+        return jnp.sum(losses * (labels >= 0))
+
+    def shape(*sizes, dtype="float32"):
+        return jax.ShapeDtypeStruct(sizes, dtype)
+
+    params = {"body": shape(512, 512), "words": shape(32768, 512)}
+    args = shape(1, 1024, 512), shape(1, 1024, dtype="int32")
+    budget = 1024 * 32768 * 4 // 8  # an eighth of the logits
+    plan = planner.compile(loss, params, *args, trainable="body", memory_budget=budget)
+    assert plan.report.temp_bytes <= budget

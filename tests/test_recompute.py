@@ -8,6 +8,8 @@ from jax import lax
 
 import planner
 from ir.graph import Phase
+from planner.cost import estimate
+from planner.target import Target
 from tests.helpers import checked_plan, fired_passes, normal, ops, switches
 from tests.inspection import machine
 from tests.models import batch, mlp_loss, mlp_params
@@ -155,11 +157,17 @@ def test_a_small_step_is_left_alone():
     assert "recompute" not in fired
 
 
-def test_no_product_is_repeated_where_that_saves_no_memory():
+def test_a_product_is_repeated_only_where_that_saves_memory():
     def loss(params, x):
         return jnp.sum(jnp.tanh(jnp.tanh(x @ params["low"]) @ params["mid"]) @ params["head"])
 
     sizes = {"low": (128, 128), "mid": (128, 128), "head": (128, 8), "x": (64, 256, 128)}
     params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in sizes.items()}
-    plan = planner.compile(loss, params, params.pop("x"), trainable="mid")
-    assert not ops(plan, "dot_general", phase=Phase.RECOMPUTE)
+    x = params.pop("x")
+    plan = planner.compile(loss, params, x, trainable="mid")
+    with switches(disable="tile,recompute"):
+        plain = planner.compile(loss, params, x, trainable="mid")
+    # Which it is depends on what the version of JAX keeps for the derivative of `tanh`.
+    repeats = bool(ops(plan, "dot_general", phase=Phase.RECOMPUTE))
+    peaks = [estimate(each.runner.program.untiled, Target()).peak_bytes for each in (plan, plain)]
+    assert repeats == (peaks[0] < peaks[1])

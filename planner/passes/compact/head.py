@@ -61,6 +61,8 @@ def _compact_head(graph: Graph, sources: Sources, target: Target) -> Graph:
     for seed, loop, is_rows in _head_loops(graph, linker, target):
         one_a_row = {value for value in weights if value.size * seed.shape[-1] <= seed.size}
         (body,) = find_bodies(graph, linker, [loop], one_a_row)
+        if _is_partial(body, seed):
+            continue
         if not is_rows:  # Examples in one tile share an order of rows, so one at a time skips more.
             looped = write_loops(graph, linker, {loop: 1})
             if cost.estimate(looped, target).seconds <= most_seconds:
@@ -68,13 +70,28 @@ def _compact_head(graph: Graph, sources: Sources, target: Target) -> Graph:
                 if result.ops != looped.ops:
                     return result
         elif zeros := _proved(isolated := Isolated(body, sources)):
+            # Small tiles skip more, so a larger one is tried only while they are too slow.
+            tried = []
             for blocks in tile_sizes(loop.cut.extent):
                 driver = functools.partial(_drive, body, isolated, zeros, blocks)
-                result = drive_loops(graph, {loop: driver})
-                if cost.estimate(result, target).seconds <= most_seconds:
-                    return result
-            return result
+                tried.append(drive_loops(graph, {loop: driver}))
+                if cost.estimate(tried[-1], target).seconds <= most_seconds:
+                    break
+            return min(tried, key=lambda each: cost.score(cost.estimate(each, target), target))
     return graph
+
+
+def _is_partial(body: Body, seed: Value) -> bool:
+    """A loop over half a head keeps the logits whole, where plain tiles of it all would not."""
+    inside = {op for op, _ in body.steps}
+    read = (
+        value
+        for op, link in body.steps
+        for value, axis in zip(op.inputs, link.inputs, strict=True)
+        if axis is not None and body.linker.producer.get(value, op) not in inside
+    )
+    stored = (value for value, axis in body.loop.results.items() if axis != SUM)
+    return any(value.size >= seed.size for value in (*read, *stored))
 
 
 def _head_loops(graph: Graph, linker: Linker, target: Target) -> Iterator[tuple[Value, Loop, bool]]:
