@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
 
 from ir.graph import Const, Graph, Op, Value
 
@@ -21,11 +20,6 @@ def format_graph(graph: Graph, input_names: Sequence[str] = ()) -> str:
 
 def format_type(value: Value) -> str:
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
-
-
-def source_line(op: Op) -> str:
-    """The line of the user's code that made an op."""
-    return source_info_util.summarize(op.origin.source) if op.origin.source else "an unknown line"
 
 
 def _format_params(op: Op) -> str:

@@ -13,7 +13,7 @@ from planner.passes.compact.head import compact_heads
 from planner.passes.compact.isolated import Isolated
 from planner.passes.compact.packed_tile import Proof
 from planner.passes.compact.packing import drive_packed, prove
-from planner.passes.compact.sources import Source, Sources
+from planner.passes.compact.sources import Sources, input_sources
 from planner.passes.compact.zeros import ReadsDeadRowsError
 from planner.passes.loop_bodies import Body, find_bodies
 from planner.passes.loop_writer import drive_loops
@@ -30,7 +30,7 @@ def weighs_rows(graph: Graph, data: Sequence[Value]) -> bool:
     examples = min((value.shape[0] for value in data if len(value.shape) > 1), default=0)
     if examples < 2:
         return False
-    sources = Sources(graph, _input_sources(graph, data))
+    sources = Sources(graph, input_sources(graph, data))
     gates = (op for op in graph.ops if op.name in ("mul", "select_n"))
     return any(
         sources.is_weight(value) and value.size > examples
@@ -40,17 +40,13 @@ def weighs_rows(graph: Graph, data: Sequence[Value]) -> bool:
     )
 
 
-def _input_sources(graph: Graph, data: Sequence[Value]) -> list[Source]:
-    return [Source.DATA if value in data else Source.MODEL for value in graph.inputs]
-
-
 class Compaction:
     """`obstacle` is why the batch's rows cannot be packed, if an op is."""
 
     def __init__(self, batch: BatchLoops, data: Sequence[Value], target: Target) -> None:
         self._batch, self._target = batch, target
         graph = batch.graph
-        self._inputs = _input_sources(graph, data)
+        self._inputs = input_sources(graph, data)
         self._proved: tuple[Body, Proof] | None = None
         self.obstacle: ReadsDeadRowsError | None = None
         # Several loops that store results for each other leave no rows to drop.

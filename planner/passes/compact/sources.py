@@ -18,6 +18,10 @@ class Source(enum.IntEnum):
     MODEL = 2  # weights, random bits or any costly op
 
 
+def input_sources(graph: Graph, data: Sequence[Value]) -> list[Source]:
+    return [Source.DATA if value in data else Source.MODEL for value in graph.inputs]
+
+
 class Sources:
     """The source of each value in a graph and in its loops."""
 

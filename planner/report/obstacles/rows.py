@@ -6,7 +6,7 @@ from dataclasses import replace
 from ir.graph import Graph, Value
 from planner.passes.compact import Compaction, weighs_rows
 from planner.passes.compact.softmaxes import find_softmaxes
-from planner.passes.compact.sources import Source, Sources
+from planner.passes.compact.sources import Sources, input_sources
 from planner.passes.tile import BatchLoops
 from planner.report.obstacles.obstacle import Finding
 from planner.target import Target
@@ -31,7 +31,7 @@ def _may_have_dead_rows(graph: Graph, data: Sequence[Value]) -> bool:
     ops = list(graph.walk())
     if not any(op.name == "dot_general" and len(op.outputs[0].shape) > 2 for op in ops):
         return False
-    sources = Sources(graph, [Source.DATA if v in data else Source.MODEL for v in graph.inputs])
+    sources = Sources(graph, input_sources(graph, data))
     softmaxes = find_softmaxes(graph, {v: op for op in ops for v in op.outputs}, sources)
     masks = (mask.value for softmax in softmaxes for mask in softmax.masks)
     return any(map(sources.of, masks)) or weighs_rows(graph, data)
